@@ -10,29 +10,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/engine_generator.h"
 #include "ranks/job.h"
 #include "server/api.h"
 
 namespace causeway::cli {
 namespace {
-
-class EngineGenerator final : public Generator {
- public:
-  EngineGenerator(const FetchedModel& model, std::unique_ptr<ops::Backend> backend, ranks::Job& job)
-      : engine_(model.folder, model.engine, std::move(backend), &job) {}
-
-  const EngineInfo& info() const override { return engine_.info(); }
-  void validate(const Request& request) const override { engine_.validate(request); }
-  RequestId submit(Request request, UpdateCallback on_update) override {
-    return engine_.submit(std::move(request), std::move(on_update));
-  }
-  void cancel(RequestId id) override { engine_.cancel(id); }
-  std::optional<std::string> failure() const override { return engine_.failure(); }
-  EngineStats stats() const override { return engine_.stats(); }
-
- private:
-  Engine engine_;
-};
 
 // Each client holds a descriptor, and the usual soft limit is 1,024.
 void raise_descriptor_limit() {
@@ -95,7 +78,7 @@ void lead(const ServeOptions& options, ranks::Job& job) {
   const FetchedModel fetched = options.model.fetch(job);
   const ServedModel model(fetched.folder, options.served_model_name.value_or(options.model.name));
   log_text_support(model.text);
-  EngineGenerator generator(fetched, options.model.open_checked_device(job), job);
+  EngineGenerator generator(fetched.folder, fetched.engine, options.model.open_checked_device(job), &job);
 
   Api api(model, generator, options.api);
   const StopTriggers triggers(http, generator, job);

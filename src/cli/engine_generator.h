@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "engine/engine.h"
+#include "server/generator.h"
+
+namespace causeway::cli {
+
+// The real engine, as the server sees it.
+class EngineGenerator final : public Generator {
+ public:
+  // Takes what Engine's constructors take.
+  template <typename... Arguments>
+  explicit EngineGenerator(Arguments&&... arguments) : engine_(std::forward<Arguments>(arguments)...) {}
+
+  const EngineInfo& info() const override { return engine_.info(); }
+  void validate(const Request& request) const override { engine_.validate(request); }
+  RequestId submit(Request request, UpdateCallback on_update) override {
+    return engine_.submit(std::move(request), std::move(on_update));
+  }
+  void cancel(RequestId id) override { engine_.cancel(id); }
+  std::optional<std::string> failure() const override { return engine_.failure(); }
+  EngineStats stats() const override { return engine_.stats(); }
+
+ private:
+  Engine engine_;
+};
+
+}  // namespace causeway::cli
