@@ -1,4 +1,4 @@
-# Each target fetches the tools it needs and no others. See docs/building.md.
+# Each target fetches the tools it needs and no others. See docs/contributing.md.
 
 ifeq ($(GPU),hip)
   BUILD ?= build-hip
