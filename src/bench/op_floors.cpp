@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "bench/figures.h"
+#include "engine/step_floor.h"
 
 namespace causeway::bench {
 namespace {
@@ -48,10 +49,6 @@ OpWork moving(std::initializer_list<Matrix> matrices) {
   int64_t bytes = 0;
   for (const Matrix& matrix : matrices) bytes += matrix.rows * matrix.cols * size_of(matrix.dtype);
   return {.bytes = static_cast<double>(bytes)};
-}
-
-double uniform_experts(int32_t experts, int32_t top_k, int64_t tokens) {
-  return experts == 0 ? 0 : experts * (1 - std::pow(1 - 1.0 * top_k / experts, tokens));
 }
 
 OpWork work_of(const ops::LinearArgs& args, const ops::Backend& backend) {

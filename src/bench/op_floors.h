@@ -29,9 +29,6 @@ StepContext context_of(const ops::BeginStepArgs& args, int32_t position);
 // Each matrix is read or written once.
 OpWork moving(std::initializer_list<Matrix> matrices);
 
-// The mean number that `tokens` touch under uniform routing.
-double uniform_experts(int32_t experts, int32_t top_k, int64_t tokens);
-
 OpWork work_of(const ops::LinearArgs& args, const ops::Backend& backend);
 OpWork work_of(const ops::ExpertsArgs& args, const ops::Backend& backend);
 OpWork work_of(const ops::MixNormArgs& args);

@@ -7,13 +7,10 @@
 #include <array>
 #include <iterator>
 #include <ranges>
-#include <variant>
 
 #include "base/error.h"
 #include "bench/figures.h"
-#include "bench/op_floors.h"
 #include "model/sizes.h"
-#include "ops/attention.h"
 
 namespace causeway::bench {
 namespace {
@@ -39,8 +36,6 @@ constexpr std::array<RankCase, 12> kCases{{
     {"prefill-1m", RankWork::kPrefill, 1, 1 << 20, 0, false},
 }};
 
-constexpr double kBf16Bytes = 2;
-
 }  // namespace
 
 std::vector<RankCase> select_rank_cases(std::span<const std::string> names) {
@@ -64,34 +59,11 @@ RankCase plain_case_for(const RankCase& round) {
   });
 }
 
-RankFloor::RankFloor(const model::ModelConfig& config, int32_t layers, int32_t tp, bool fp8_cache) {
+RankFloor::RankFloor(const model::ModelConfig& config, int32_t layers, int32_t tp, bool fp8_cache)
+    : StepFloor(config, {0, layers}, /*has_head=*/true, tp, fp8_cache) {
   const model::LayerSizes sizes = model::layer_sizes(config, {0, layers});
-  const auto share = [tp](int64_t whole) { return static_cast<double>(whole) / tp; };
-  if (sizes.expert_weights > 0) {
-    const model::MoeConfig& moe = std::get<model::KimiConfig>(config.family).moe;
-    experts = moe.experts;
-    experts_per_token = moe.experts_per_token;
-    expert_bytes = share(sizes.expert_bytes);
-  }
-  weight_bytes = share(sizes.weights + int64_t{config.vocab} * config.hidden) * kBf16Bytes;
-  state_bytes = share(sizes.kda_heads) * sizeof(ops::KdaHeadState::matrix);
-  // The MLA cache is whole on every rank.
-  token_bytes = (sizes.mla_layers * ops::kMlaCached + share(sizes.gqa_cached)) * (fp8_cache ? 1 : kBf16Bytes);
-  token_flops = 2 * share(sizes.weights + experts_per_token * sizes.expert_weights);
-  attention_flops = share(sizes.attention_width);  // two operations for each of half the pairs
-}
-
-void RankFloor::add_draft(const model::DraftConfig& draft, int32_t tp) {
-  const model::ModelConfig& trunk = draft.trunk;
-  const model::LayerSizes sizes = model::layer_sizes(trunk, {0, trunk.layers});
-  const int64_t weights = sizes.weights + std::ssize(draft.taps) * trunk.hidden * trunk.hidden +
-                          int64_t{trunk.vocab} * (trunk.hidden + draft.block_tokens * draft.markov_rank);
-  draft_bytes = static_cast<double>(weights) * kBf16Bytes / tp;
-  window_token_bytes = static_cast<double>(sizes.gqa_cached) * kBf16Bytes / tp;
-}
-
-double RankFloor::distinct_experts(int32_t tokens) const {
-  return uniform_experts(experts, experts_per_token, tokens);
+  token_flops = 2.0 * static_cast<double>(sizes.weights + experts_per_token * sizes.expert_weights) / tp;
+  attention_flops = static_cast<double>(sizes.attention_width) / tp;  // two operations for half the pairs
 }
 
 double RankFloor::milliseconds(const RankCase& rank_case) const {
@@ -99,12 +71,12 @@ double RankFloor::milliseconds(const RankCase& rank_case) const {
     const double tokens = rank_case.tokens;
     return tokens * (token_flops + attention_flops * tokens) / kFlopsPerMillisecond;
   }
-  const double sequence_bytes = 2 * state_bytes + token_bytes * rank_case.cached;  // state is also written
-  const double bytes = weight_bytes +
-                       expert_bytes * distinct_experts(rank_case.sequences * rank_case.tokens) +
-                       sequence_bytes * rank_case.sequences;
-  const double drafting = draft_bytes + window_token_bytes * rank_case.cached * rank_case.sequences;
-  return (bytes + (rank_case.work == RankWork::kRound ? drafting : 0)) / kBytesPerMillisecond;
+  const int32_t rows = rank_case.sequences;
+  const StepLoad load{.rows = rows,
+                      .tokens = rows * rank_case.tokens,
+                      .context_tokens = int64_t{rows} * rank_case.cached,
+                      .drafters = rank_case.work == RankWork::kRound ? rows : 0};
+  return bytes(load) / kBytesPerMillisecond;
 }
 
 }  // namespace causeway::bench

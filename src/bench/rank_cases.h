@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "model/draft_config.h"
+#include "engine/step_floor.h"
 
 namespace causeway::bench {
 
@@ -35,29 +35,15 @@ std::vector<RankCase> select_rank_cases(std::span<const std::string> names);
 // Plain decoding of as many sequences.
 RankCase plain_case_for(const RankCase& round);
 
-// What one of `tp` ranks must do for the first `layers`, if every weight were spread evenly over them.
-struct RankFloor {
+// What one of `tp` ranks must do for the first `layers` and the head.
+struct RankFloor : StepFloor {
   RankFloor(const model::ModelConfig& config, int32_t layers, int32_t tp, bool fp8_cache = false);
-
-  void add_draft(const model::DraftConfig& draft, int32_t tp);
-
-  // The mean number that `tokens` touch in one layer under uniform routing.
-  double distinct_experts(int32_t tokens) const;
 
   // On an H200: a prefill at the rate of its largest matrix products, other work at its streaming bandwidth.
   double milliseconds(const RankCase& rank_case) const;
 
-  int32_t experts = 0;
-  int32_t experts_per_token = 0;
-  double weight_bytes = 0;     // read in every step: all but the routed experts and the embedding
-  double expert_bytes = 0;     // of one expert in each expert layer
-  double state_bytes = 0;      // of one sequence
-  double token_bytes = 0;      // of one cached token
   double token_flops = 0;      // of one prompt token, without attention
   double attention_flops = 0;  // times the square of a prompt's length
-  double draft_bytes =
-      0;  // read in every round: the draft, the head again, and the Markov matrix for each token
-  double window_token_bytes = 0;  // of one position in the draft's window
 };
 
 }  // namespace causeway::bench

@@ -63,6 +63,8 @@ class PrefixCache {
   // Drops all that the request stored, and all that is unproven, since it may be the cause.
   void purge(RequestId author);
 
+  const PagePool& host_pages() const { return host_pages_; }
+
  private:
   EvictionOrder& order(Tier tier) { return orders_[static_cast<size_t>(tier)]; }
   PagePool& pages(Tier tier) { return tier == Tier::kDevice ? pool_.pages() : host_pages_; }

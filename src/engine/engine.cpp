@@ -8,9 +8,11 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <variant>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/bandwidth.h"
 #include "engine/cost_probe.h"
 #include "engine/follower.h"
 #include "engine/leader.h"
@@ -35,33 +37,58 @@ ranks::Clock::duration stall_limit(const EngineOptions& options, const Scheduler
   return std::chrono::duration_cast<ranks::Clock::duration>(limit);
 }
 
+// A checkpoint's folder, or a model that is open already.
+using ModelOrigin = std::variant<std::filesystem::path, model::ModelSource>;
+
 // What a rank has before it plans its memory.
 struct Footing {
-  Footing(const std::filesystem::path& folder, const EngineOptions& options, ranks::Job& job,
+  Footing(const ModelOrigin& origin, const EngineOptions& options, ranks::Job& job,
           std::unique_ptr<ops::Backend> opened)
       : backend(std::move(opened)) {
     job.guard([&] {
       ensure(options.layout.ranks() == job.size(), "a layout of several ranks has a job");
-      const ops::Place place = job.size() > 1 ? job.place() : ops::Place{options.layout};
-      source = open_source(folder, options, place);
-      tower = open_tower(folder, options);
-      backend->connect(place, &job);
+      if (const auto* folder = std::get_if<std::filesystem::path>(&origin)) {
+        source = open_source(*folder, options, job.size() > 1 ? job.place() : ops::Place{options.layout});
+        tower = open_tower(*folder, options);
+      } else {
+        source = std::get<model::ModelSource>(origin);
+      }
+      backend->connect(source.shard.place, source.shard.peers_absent ? nullptr : &job);
+      if (!options.measures_bandwidth || !job.is_leader()) return;
+      bytes_per_second = measure_bandwidth(*backend);
+      log_info("the device reads its memory at {:.1f} GB/s", bytes_per_second / 1e9);
     });
   }
 
   model::ModelSource source;
   std::optional<vision::TowerConfig> tower;
   std::unique_ptr<ops::Backend> backend;
+  double bytes_per_second = 0;
 };
+
+EngineInfo describe(const Footing& footing, const MemoryPlan& plan, const ranks::Job& job) {
+  const model::ModelSource& source = footing.source;
+  return {.device = footing.backend->info().name,
+          .vocab_size = source.config.vocab,
+          .max_model_len = plan.max_model_len,
+          .eos_tokens = source.config.stop_ids,
+          .max_image_tokens = plan.facts.images.limits.image_tokens,
+          .ranks = job.size(),
+          .page_tokens = plan.cache.page_tokens(),
+          .cache_tokens = int64_t{plan.cache.pages} * plan.cache.page_tokens(),
+          .prefix_caching = plan.facts.prefix_cache,
+          .fp8_cache = source.fp8_cache,
+          .memory_bytes_per_second = footing.bytes_per_second};
+}
 
 // Says how drafts have fared since it last did, at most once in a while.
 class AcceptanceLog {
  public:
-  void update(const EngineStats& stats) {
+  void update(const SchedulerStats& stats) {
     if (ranks::Clock::now() >= due_) write(stats);
   }
 
-  void write(const EngineStats& stats) {
+  void write(const SchedulerStats& stats) {
     const int64_t rounds = stats.drafts - logged_.drafts;
     if (rounds == 0) return;
     const int64_t accepted = stats.accepted_tokens - logged_.accepted_tokens;
@@ -75,7 +102,7 @@ class AcceptanceLog {
  private:
   static constexpr std::chrono::seconds kInterval{10};
 
-  EngineStats logged_;
+  SchedulerStats logged_;
   ranks::Clock::time_point due_ = ranks::Clock::now() + kInterval;
 };
 
@@ -85,18 +112,15 @@ class AcceptanceLog {
 // open requests after a failure, because this one may be stuck in a device's call.
 class Engine::Thread {
  public:
-  Thread(const std::filesystem::path& folder, const EngineOptions& options, ranks::Job* job,
+  Thread(const ModelOrigin& origin, const EngineOptions& options, ranks::Job* job,
          std::unique_ptr<ops::Backend> backend)
       : own_job_(job == nullptr ? std::make_unique<ranks::Job>() : nullptr),
         job_(job == nullptr ? *own_job_ : *job),
-        footing_(folder, options, job_, std::move(backend)),
+        footing_(origin, options, job_, std::move(backend)),
         leader_(*footing_.backend, footing_.source, options, &job_, footing_.tower),
         scheduler_(job_.guard([&] { return measured_limits(options); })),
-        info_{.device = footing_.backend->info().name,
-              .vocab_size = footing_.source.config.vocab,
-              .max_model_len = leader_.runner().memory_plan().max_model_len,
-              .eos_tokens = footing_.source.config.stop_ids,
-              .max_image_tokens = leader_.runner().memory_plan().facts.images.limits.image_tokens},
+        info_(describe(footing_, leader_.runner().memory_plan(), job_)),
+        stats_{scheduler_.stats()},
         thread_([this] { run(); }) {
     job_.watch().on_failure([this](const std::string& reason) { fail(reason); });
     job_.watch().set_ready();
@@ -118,7 +142,7 @@ class Engine::Thread {
     if (failure_) throw Error(*failure_);
     const RequestId id{next_id_++};
     callbacks_.emplace(id, std::move(on_update));
-    inbox_.arrivals.push_back({id, std::move(request)});
+    inbox_.arrivals.push_back({id, std::move(request), ranks::Clock::now()});
     wake_.notify_one();
     return id;
   }
@@ -146,6 +170,12 @@ class Engine::Thread {
   struct Arrival {
     RequestId id;
     Request request;
+    ranks::Clock::time_point time;
+  };
+
+  struct QueueTime {
+    ranks::Clock::time_point arrived;
+    std::optional<ranks::Clock::time_point> started;
   };
 
   struct Inbox {
@@ -164,6 +194,7 @@ class Engine::Thread {
                costs.verify.at(ops::kVerifyTokens));
     }
     leader_.watch_for_stalls(stall_limit(options, limits));
+    leader_.meter().reset();
     return limits;
   }
 
@@ -172,7 +203,7 @@ class Engine::Thread {
     try {
       for (bool has_stepped = false; read_inbox(has_stepped);) {
         deliver();
-        has_stepped = !scheduler_.is_idle() && leader_.advance(scheduler_).has_value();
+        has_stepped = !scheduler_.is_idle() && advance();
         deliver();
         acceptance.update(scheduler_.stats());
       }
@@ -185,6 +216,14 @@ class Engine::Thread {
     }
   }
 
+  // Returns whether a step has run.
+  bool advance() {
+    const ranks::Clock::time_point planned = ranks::Clock::now();
+    const bool has_stepped = leader_.advance(scheduler_).has_value();
+    for (const RequestId id : scheduler_.started()) queue_times_.at(id).started = planned;
+    return has_stepped;
+  }
+
   // Sleeps while there is nothing to do. Returns false once the engine is closed.
   bool read_inbox(bool has_stepped) {
     std::unique_lock lock(mutex_);
@@ -192,6 +231,7 @@ class Engine::Thread {
       return failure_ || !inbox_.arrivals.empty() || !inbox_.cancellations.empty();
     };
     if (scheduler_.is_idle()) {
+      leader_.meter().rest();
       wake_.wait(lock, has_news);
     } else if (!has_stepped) {
       wake_.wait_for(lock, kHeldRequestPoll, has_news);
@@ -203,6 +243,7 @@ class Engine::Thread {
 
     for (Arrival& arrival : inbox.arrivals) {
       if (arrival.request.constraint) leader_.masks().add(arrival.id, arrival.request.constraint);
+      queue_times_[arrival.id].arrived = arrival.time;
       scheduler_.add(arrival.id, std::move(arrival.request));
     }
     for (const RequestId id : inbox.cancellations) scheduler_.cancel(id);
@@ -212,19 +253,26 @@ class Engine::Thread {
   void deliver() {
     for (std::vector<Delivery> news = take_news(); !news.empty(); news = take_news()) {
       for (Delivery& delivery : news) {
-        if (delivery.update.finish == FinishReason::kError) {
-          log_warning("request {} failed: {}", static_cast<int64_t>(delivery.id), delivery.update.error);
-        }
         leader_.masks().follow(delivery);
+        set_queue_time(delivery);
         if (!notify(delivery.id, std::move(delivery.update))) scheduler_.cancel(delivery.id);
       }
     }
   }
 
+  void set_queue_time(Delivery& delivery) {
+    const auto found = queue_times_.find(delivery.id);
+    ensure(found != queue_times_.end(), "a request has no update after its last");
+    const auto& [arrived, started] = found->second;
+    const auto queued = (started ? *started : ranks::Clock::now()) - arrived;
+    delivery.update.queued_seconds = std::chrono::duration<double>(queued).count();
+    if (delivery.update.finish) queue_times_.erase(found);
+  }
+
   // Publishes the figures first, so that a client never reads ones older than its own reply.
   std::vector<Delivery> take_news() {
     const std::scoped_lock lock(mutex_);
-    if (!failure_) stats_ = scheduler_.stats();
+    if (!failure_) stats_ = {scheduler_.stats(), leader_.meter().stats()};
     return scheduler_.take_deliveries();
   }
 
@@ -282,6 +330,7 @@ class Engine::Thread {
   Footing footing_;
   Leader leader_;
   Scheduler scheduler_;
+  std::map<RequestId, QueueTime> queue_times_;
 
   const EngineInfo info_;
 
@@ -303,6 +352,10 @@ Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options
 Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options,
                std::unique_ptr<ops::Backend> backend, ranks::Job* job)
     : thread_(std::make_unique<Thread>(folder, options, job, std::move(backend))) {}
+
+Engine::Engine(const model::ModelSource& source, const EngineOptions& options,
+               std::unique_ptr<ops::Backend> backend)
+    : thread_(std::make_unique<Thread>(source, options, nullptr, std::move(backend))) {}
 
 Engine::~Engine() = default;
 

@@ -11,11 +11,14 @@
 
 #include "base/strong_id.h"
 #include "engine/options.h"
+#include "engine/stats.h"
 #include "scheduler/request.h"
-#include "scheduler/stats.h"
 
 namespace causeway {
 
+namespace model {
+struct ModelSource;
+}
 namespace ranks {
 class Job;
 }
@@ -27,9 +30,13 @@ struct EngineInfo {
   int32_t max_model_len = 0;        // a request's prompt and output together
   std::vector<TokenId> eos_tokens;  // from config.json and generation_config.json
   int32_t max_image_tokens = 0;     // of one image; 0 without a vision tower
+  int32_t ranks = 1;
+  int32_t page_tokens = 0;
+  int64_t cache_tokens = 0;  // if every page held tokens
+  bool prefix_caching = false;
+  bool fp8_cache = false;
+  double memory_bytes_per_second = 0;  // of rank 0's device; 0 unless EngineOptions::measures_bandwidth
 };
-
-using EngineStats = SchedulerStats;
 
 // Runs on one of the engine's threads, never two at once, and must not block. It may call submit and cancel.
 using UpdateCallback = std::function<void(Update)>;
@@ -43,6 +50,9 @@ class Engine {
   // other ranks call follow_engine.
   Engine(const std::filesystem::path& folder, const EngineOptions& options,
          std::unique_ptr<ops::Backend> backend, ranks::Job* job = nullptr);
+  // A model without a vision tower, on one rank. If its shard has others, they must be absent.
+  Engine(const model::ModelSource& source, const EngineOptions& options,
+         std::unique_ptr<ops::Backend> backend);
   // Ends open requests with kError.
   ~Engine();
 

@@ -40,6 +40,7 @@ Leader::Leader(ops::Backend& backend, const model::ModelSource& source, const En
   job_.guard([&] {
     backend.kernel_log().start();
     runner_ = start_runner(backend, source, options, job_, tower);
+    meter_.emplace(backend, StepFloor(source), runner_->depth());
     warm_up(*this);
     for (const std::string& line : backend.kernel_log().stop()) log_info("kernel for {}", line);
   });
@@ -99,7 +100,13 @@ void Leader::launch(const StepPlan& plan) {
     job_.post(stage_ranks, job_.size(), Channel::kOrders, std::move(messages.later_stages));
     job_.flush(stage_ranks, Channel::kOrders);
   }
+  meter_->start(plan.load());
   runner_->launch(plan);
+  if (runner_->awaits_masks()) {
+    meter_->pause();
+  } else {
+    meter_->stop();
+  }
 }
 
 void Leader::settle_masks(Scheduler& scheduler) {
@@ -116,12 +123,16 @@ void Leader::give_masks(const StepMasks& masks) {
     job_.post(std::max(job_.size() - stage_ranks, 1), job_.size(), Channel::kMasks, encode_masks(masks));
     job_.flush(stage_ranks, Channel::kMasks);
   }
-  if (job_.place().is_last_stage()) runner_->give_masks(masks);
+  if (!job_.place().is_last_stage()) return;
+  meter_->resume();
+  runner_->give_masks(masks);
+  meter_->stop();
 }
 
 FinishedStep Leader::finish() {
   job_.wait_until([&] { return runner_->can_finish(); });
   FinishedStep step = runner_->finish();
+  meter_->finish();
   if (!job_.place().is_last_stage()) {
     const int32_t reporter = job_.size() - job_.place().layout.tensor;
     std::optional<ranks::Bytes> message;

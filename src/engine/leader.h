@@ -9,6 +9,7 @@
 #include "engine/mask_filler.h"
 #include "engine/messages.h"
 #include "engine/options.h"
+#include "engine/step_meter.h"
 #include "engine/step_runner.h"
 #include "ranks/job.h"
 #include "scheduler/scheduler.h"
@@ -25,6 +26,7 @@ class Leader {
          ranks::Job* job = nullptr, const std::optional<vision::TowerConfig>& tower = {});
 
   StepRunner& runner() { return *runner_; }
+  StepMeter& meter() { return *meter_; }
   MaskFiller& masks() { return masks_; }
 
   // Launches as many steps as the ranks take, then waits for the oldest and hands its results to the
@@ -58,6 +60,7 @@ class Leader {
   std::unique_ptr<ranks::Job> own_job_;
   ranks::Job& job_;
   std::unique_ptr<StepRunner> runner_;
+  std::optional<StepMeter> meter_;
   MaskFiller masks_;
   PlanStream plans_;
   ReceivedResults received_;

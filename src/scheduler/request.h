@@ -36,6 +36,7 @@ struct Request {
   std::string cache_salt;                  // requests share cached prefixes only if theirs are equal
   std::shared_ptr<Constraint> constraint;  // this request's alone, or null
   bool has_stop_strings = false;           // so a cancel may end it some tokens past the reply's real end
+  int32_t preamble_tokens = 0;             // of the prompt: its system text and tools, which others may share
 };
 
 struct ScoredToken {
@@ -58,6 +59,7 @@ struct Update {
   std::optional<FinishReason> finish;  // set in the last update, which every request gets
   std::string error;                   // the cause, with kError
   int32_t cached_tokens = 0;           // of the prompt, found in the prefix cache; the same in every update
+  double queued_seconds = 0;           // from its arrival until it first ran, or else until it ended
 };
 
 }  // namespace causeway

@@ -34,8 +34,18 @@ Residency::Residency(const SchedulerLimits& limits, std::deque<StepRecord>& in_f
       cache_(pool_),
       features_(limits.feature_rows) {}
 
-double Residency::usage() const {
-  return 1 - static_cast<double>(pool_.pages().unused_pages()) / pool_.pages().size();
+void Residency::set_gauges(SchedulerStats& stats) const {
+  const PagePool& pages = pool_.pages();
+  stats.running = std::ssize(running_);
+  stats.waiting = std::ssize(waiting_);
+  stats.pages_used = pages.size() - pages.unused_pages();
+  stats.pages_cached = pages.unused_pages() - pages.free_pages();
+  stats.pages_free = pages.free_pages();
+  stats.cache_usage = static_cast<double>(stats.pages_used) / pages.size();
+  stats.host_pages_free = cache_.host_pages().free_pages();
+  stats.host_pages_cached = cache_.host_pages().size() - stats.host_pages_free;
+  stats.slots_free = pool_.free_slots();
+  stats.slots_used = limits_.cache.slots - stats.slots_free;
 }
 
 void Residency::remove(OpenRequest& request, const Remains& remains) {
@@ -120,6 +130,7 @@ Residency::Admission Residency::try_to_start(OpenRequest& request, StepPlan& pla
   sequence.count_prompt_tokens(start);
   if (!request.cached_tokens) {
     request.cached_tokens = hit.tokens;
+    started_.push_back(request.id);
     totals_.prefix_queried_tokens += limits_.prefix_cache ? sequence.prompt_length() : 0;
     totals_.prefix_hit_tokens += hit.tokens;
     totals_.host_hit_tokens += hit.host_tokens;

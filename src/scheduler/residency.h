@@ -34,9 +34,10 @@ class Residency {
 
   // Oldest first.
   std::span<OpenRequest* const> running() const { return running_; }
-  int64_t waiting() const { return std::ssize(waiting_); }
-  double usage() const;
+  void set_gauges(SchedulerStats& stats) const;
   FeatureBuffer& features() { return features_; }
+  // Each request is added here when it first runs.
+  std::vector<RequestId>& started() { return started_; }
 
   // The request must stay where it is until it has been removed.
   void enqueue(OpenRequest& request) { waiting_.emplace(request.id, &request); }
@@ -81,6 +82,7 @@ class Residency {
   FeatureBuffer features_;
   std::map<RequestId, OpenRequest*> waiting_;
   std::vector<OpenRequest*> running_;
+  std::vector<RequestId> started_;
   int64_t releases_ = 0;  // events that may have made room
 };
 

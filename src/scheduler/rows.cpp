@@ -25,6 +25,7 @@ class RowWriter {
         row_.request->id, row_.kind, row_.num_tokens, running_.is_decoding ? 0 : start_ + row_.num_tokens});
     entry.num_outputs = row_.kind == RowKind::kVerify ? write_verify_row() : write_plain_row();
     map_pages();
+    plan_.context_tokens += start_;
 
     running_.last_step = record.number;
     running_.is_decoding = running_.fed >= sequence_.known_length();

@@ -223,13 +223,14 @@ void Scheduler::retire(const Finished& finished) {
   requests_.erase(id);
 }
 
-std::vector<Delivery> Scheduler::take_deliveries() { return std::exchange(deliveries_, {}); }
+std::vector<Delivery> Scheduler::take_deliveries() {
+  residency_.started().clear();
+  return std::exchange(deliveries_, {});
+}
 
 SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = totals_;
-  stats.running = std::ssize(residency_.running());
-  stats.waiting = residency_.waiting();
-  stats.cache_usage = residency_.usage();
+  residency_.set_gauges(stats);
   return stats;
 }
 

@@ -63,6 +63,9 @@ class Scheduler {
   // What the events since the last call mean for each request.
   std::vector<Delivery> take_deliveries();
 
+  // The requests that have first run since then.
+  std::span<const RequestId> started() { return residency_.started(); }
+
   // No request is open and no step is in flight.
   bool is_idle() const { return requests_.empty() && in_flight_.empty(); }
 

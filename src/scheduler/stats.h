@@ -9,8 +9,15 @@ namespace causeway {
 
 struct SchedulerStats {
   int64_t running = 0;
-  int64_t waiting = 0;     // queued or preempted
-  double cache_usage = 0;  // the share of pages held, 0 to 1
+  int64_t waiting = 0;       // queued or preempted
+  double cache_usage = 0;    // the share of pages held, 0 to 1
+  int64_t pages_used = 0;    // by running sequences and their snapshots in flight
+  int64_t pages_cached = 0;  // by the prefix cache alone
+  int64_t pages_free = 0;
+  int64_t host_pages_cached = 0;
+  int64_t host_pages_free = 0;
+  int64_t slots_used = 0;
+  int64_t slots_free = 0;
   // Totals since start-up.
   int64_t steps = 0;
   int64_t prompt_tokens = 0;  // computed; those computed again after a preemption count once

@@ -10,6 +10,7 @@
 #include "image/picture.h"
 #include "ops/speculation.h"
 #include "ops/step.h"
+#include "scheduler/step_load.h"
 
 namespace causeway {
 
@@ -72,8 +73,14 @@ struct StepPlan {
   std::vector<ops::Drafter> drafters;
   std::vector<PageCopy> copies_after;
 
+  int64_t context_tokens = 0;  // see StepLoad; no rank needs it
+
   int32_t num_verify_tokens() const { return num_verify_rows + draft_budget; }
   int32_t num_masks() const { return masks.empty() ? 0 : masks.back().first_mask + masks.back().num_masks; }
+  StepLoad load() const {
+    return {static_cast<int32_t>(rows.size()), static_cast<int32_t>(tokens.size()), context_tokens,
+            static_cast<int32_t>(drafters.size())};
+  }
 };
 
 // What the last stage computed for a plan, less any padding that the runner added.
