@@ -167,13 +167,15 @@ T Harness::download(const T* item) const {
 }
 
 Harness::Harness(std::unique_ptr<ops::Backend> backend, const ModelSource& source, int32_t context,
-                 ops::Peers* peers)
+                 ops::Peers* peers, const HarnessSize& size)
     : backend_(std::move(backend)),
       is_last_stage_(source.shard.place.is_last_stage()),
       drafts_(source.draft && is_last_stage_),
-      hidden_(source.config.hidden) {
-  const int32_t verify_rows = source.draft || source.verifies ? kSlots : 0;
-  const StepLimits limits{kStepTokens, kSlots, kStepTokens, verify_rows, verify_rows * ops::kVerifyTokens};
+      hidden_(source.config.hidden),
+      claims_(size.slots) {
+  const auto [slots, step_tokens] = size;
+  const int32_t verify_rows = source.draft || source.verifies ? slots : 0;
+  const StepLimits limits{step_tokens, slots, step_tokens, verify_rows, verify_rows * ops::kVerifyTokens};
   const MemoryNeeds needs = memory_needs(source, limits, *backend_);
   backend_->connect(source.shard.place, peers);
   backend_->reserve_scratch(needs.work);
@@ -181,41 +183,42 @@ Harness::Harness(std::unique_ptr<ops::Backend> backend, const ModelSource& sourc
 
   const int32_t line =
       needs.state_pages + ceil_div(context, ops::kPageTokens * source.shard.place.layout.context);
-  memory_ = {.arena = allocate<std::byte>(needs.page_bytes * kSlots * line),
+  memory_ = {.arena = allocate<std::byte>(needs.page_bytes * slots * line),
              .page_bytes = needs.page_bytes,
-             .table = allocate<PageId>(kSlots * line),
+             .table = allocate<PageId>(slots * line),
              .table_stride = line,
              .state_pages = needs.state_pages};
-  std::vector<PageId> table(static_cast<size_t>(kSlots) * line);
-  for (int32_t index = 0; index < kSlots * line; ++index)
+  std::vector<PageId> table(static_cast<size_t>(slots) * line);
+  for (int32_t index = 0; index < slots * line; ++index)
     table[index] = page_of(SlotId{index / line}, index % line);
   backend_->upload(reinterpret_cast<std::byte*>(memory_.table), table.data(),
                    std::ssize(table) * sizeof(PageId));
 
   const int32_t vocab = source.config.vocab;
-  slots_ = {.states = allocate<ops::SlotState>(kSlots),
-            .counts = allocate<ops::TokenCount>(kSlots * vocab),
+  slots_ = {.states = allocate<ops::SlotState>(slots),
+            .counts = allocate<ops::TokenCount>(slots * vocab),
             .vocab = vocab,
-            .draft_logits = drafts_ ? allocate<float>(kSlots * ops::kMaxDraftTokens * vocab) : nullptr};
-  backend_->fill_bytes(reinterpret_cast<std::byte*>(slots_.states), 0, kSlots * sizeof(ops::SlotState));
-  rows_ = allocate<ops::Row>(kSlots);
-  tokens_ = allocate<ops::Token>(kStepTokens);
-  outputs_ = allocate<ops::Output>(kSlots + kStepTokens);
-  results_ = allocate<ops::OutputResult>(kStepTokens);
-  verdicts_ = allocate<ops::Verdict>(kSlots);
-  drafters_ = allocate<ops::Drafter>(kSlots);
+            .draft_logits = drafts_ ? allocate<float>(slots * ops::kMaxDraftTokens * vocab) : nullptr};
+  backend_->fill_bytes(reinterpret_cast<std::byte*>(slots_.states), 0, slots * sizeof(ops::SlotState));
+  rows_ = allocate<ops::Row>(slots);
+  tokens_ = allocate<ops::Token>(step_tokens);
+  outputs_ = allocate<ops::Output>(slots + step_tokens);
+  results_ = allocate<ops::OutputResult>(step_tokens);
+  verdicts_ = allocate<ops::Verdict>(slots);
+  drafters_ = allocate<ops::Drafter>(slots);
   staging_ = {buffers_.emplace_back(backend_->allocate_staging(kStagingBytes)).get(), kStagingBytes};
   poison_pages();
 }
 
 // No slot's pages are consecutive or ascending.
 PageId Harness::page_of(SlotId slot, int64_t entry) const {
-  return static_cast<PageId>((memory_.table_stride - 1 - entry) * kSlots + static_cast<int32_t>(slot));
+  return static_cast<PageId>((memory_.table_stride - 1 - entry) * count_of(claims_) +
+                             static_cast<int32_t>(slot));
 }
 
 // All bits set is a NaN in every float type.
 void Harness::poison_pages() {
-  backend_->fill_bytes(memory_.arena, 0xff, memory_.page_bytes * memory_.table_stride * kSlots);
+  backend_->fill_bytes(memory_.arena, 0xff, memory_.page_bytes * memory_.table_stride * count_of(claims_));
 }
 
 void Harness::set_observer(Observer* observer) {
@@ -240,8 +243,17 @@ void Harness::hear(const Outcome& outcome) {
   model_->commit(verdicts_, count_of(outcome.verdicts), memory_);
 }
 
+void Harness::propose(const Sequence& sequence, std::span<const TokenId> next_token_and_draft) {
+  ops::SlotState state{.length = sequence.length,
+                       .next_token = next_token_and_draft.front(),
+                       .draft = {.count = count_of(next_token_and_draft) - 1}};
+  std::ranges::copy(next_token_and_draft.subspan(1), state.draft.tokens);
+  std::ranges::fill(state.draft.confidences, 1.0F);
+  slot_updates_.push_back({sequence.slot, state});
+}
+
 Sequence Harness::start() {
-  auto* const free = std::ranges::find_if(claims_, [](const auto& claim) { return claim.expired(); });
+  const auto free = std::ranges::find_if(claims_, [](const auto& claim) { return claim.expired(); });
   if (free == claims_.end()) throw Error("the test holds more sequences than there are slots");
   Sequence sequence{.slot = static_cast<SlotId>(free - claims_.begin()), .claim = std::make_shared<int>()};
   *free = sequence.claim;
@@ -340,12 +352,16 @@ Outcome Harness::step(std::vector<Feed> feeds) {
                         .slot_updates = staged(std::exchange(slot_updates_, {})),
                         .draft_budget = batch.num_verify_tokens - batch.num_verify_rows});
   const std::vector<FeatureSpan> features = std::exchange(features_, {});
-  const Step step{.batch = batch,
-                  .memory = memory_,
-                  .outputs = outputs_ + batch.num_verify_rows,
-                  .num_outputs = count_of(plan.outputs) - batch.num_verify_rows,
-                  .features = features,
-                  .long_rows_feed_draft = std::exchange(long_rows_feed_draft_, true)};
+  Step step{.batch = batch,
+            .memory = memory_,
+            .outputs = outputs_ + batch.num_verify_rows,
+            .num_outputs = count_of(plan.outputs) - batch.num_verify_rows,
+            .features = features,
+            .long_rows_feed_draft = std::exchange(long_rows_feed_draft_, true)};
+  std::vector<ops::Row> long_rows;
+  for (int32_t row = batch.first_long_row(); row < batch.num_rows; ++row)
+    long_rows.push_back(plan.rows[row].row);
+  if (!long_rows.empty()) step.batch.known_long_rows = long_rows.data();
 
   // Libraries set themselves up at the first use of a shape, so a graph serves from the second.
   const auto launch = [&](const std::array<int32_t, 4>& key, bool captures,

@@ -95,15 +95,19 @@ struct Outcome {
   std::vector<ops::SlotUpdate> slots;  // of the feeds that verify or draw, in their order
 };
 
+struct HarnessSize {
+  int32_t slots = 8;
+  int32_t step_tokens = 256;
+};
+
 // One rank. Every page holds NaN until a sequence writes it. Unless there is an observer, a step without long
 // rows is captured and replayed, and one of single rows is also padded.
 class Harness {
  public:
-  static constexpr int32_t kStepTokens = 256;
-  static constexpr int32_t kSlots = 8;
+  static constexpr int32_t kStepTokens = HarnessSize{}.step_tokens;
 
   Harness(std::unique_ptr<ops::Backend> backend, const ModelSource& source, int32_t context = 320,
-          ops::Peers* peers = nullptr);
+          ops::Peers* peers = nullptr, const HarnessSize& size = {});
 
   ops::Backend& backend() const { return *backend_; }
   const Model& model() const { return *model_; }
@@ -113,6 +117,7 @@ class Harness {
   void overwrite_embeddings(int32_t first_token, const Floats& features);
   void skip_draft_for_long_rows() { long_rows_feed_draft_ = false; }
   void hear(const Outcome& outcome);
+  void propose(const Sequence& sequence, std::span<const TokenId> next_token_and_draft);
 
   Sequence start();
   Outcome step(std::vector<Feed> feeds);
@@ -157,7 +162,7 @@ class Harness {
   ops::OutputResult* results_;
   ops::Verdict* verdicts_;
   ops::Drafter* drafters_;
-  std::array<std::weak_ptr<void>, kSlots> claims_;
+  std::vector<std::weak_ptr<void>> claims_;  // one for each slot
 
   struct Captured {
     std::unique_ptr<ops::Graph> graph;

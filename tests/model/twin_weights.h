@@ -1,0 +1,24 @@
+// Seeded weights and stand-ins that are the same on every back end, which those made on a device are not.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "model/weight_source.h"
+
+namespace causeway::model {
+
+// What a matrix multiplies the size of its input by, from its name; 0 keeps a dummy model's choice. An
+// expert's is a power of two.
+using GainOf = std::function<float(const std::string& name)>;
+
+// Matrices are bfloat16 and experts MXFP4, so every back end holds them exactly. Tensors whose names contain
+// `spoiled` get other values.
+std::shared_ptr<WeightSource> twin_weights(GainOf gain_of, std::string spoiled = {});
+
+// Stand-ins for absent ranks are made on the host, and are exact in bfloat16. A back end that `rounds` also
+// passes each product's input and output through bfloat16, as a GPU does.
+std::unique_ptr<ops::Backend> twin_backend(std::unique_ptr<ops::Backend> real, bool rounds = false);
+
+}  // namespace causeway::model
