@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.28)
 project(causeway VERSION 0.1.0 LANGUAGES CXX)
 
 set(CAUSEWAY_GPU none CACHE STRING "The GPU back end to build: none, cuda or hip")
+set(CAUSEWAY_SANITIZE "" CACHE STRING "The sanitizer to build with, which needs Clang: address or thread")
 option(CAUSEWAY_TESTS "Build the tests" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -20,6 +21,7 @@ if(CAUSEWAY_TESTS)
 endif()
 include(cmake/targets.cmake)
 include(cmake/gpu.cmake)
+include(cmake/sanitizers.cmake)
 
 # Each folder depends only on those before it.
 foreach(folder base checkpoint text grammar image ops backend model vision cache scheduler ranks check engine

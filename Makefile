@@ -1,5 +1,11 @@
 # Each target fetches the tools it needs and no others. See docs/contributing.md.
 
+ifdef SANITIZE
+  ifeq ($(filter $(SANITIZE),address thread),)
+    $(error SANITIZE must be address or thread, not "$(SANITIZE)")
+  endif
+  BUILD ?= build-$(SANITIZE)
+endif
 ifeq ($(GPU),hip)
   BUILD ?= build-hip
 endif
@@ -14,10 +20,12 @@ ifeq ($(filter $(GPU),none cuda hip),)
 endif
 JOBS ?= $(shell nproc)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+FUZZERS ?= $(notdir $(wildcard tests/fuzz/inputs/*))
+FUZZ_SECONDS ?= 300
 
 compile = .env/toolchain/bin/cmake --build $(BUILD) --parallel $(JOBS) --target
 
-.PHONY: causeway serve test lint format configure clean help
+.PHONY: causeway serve test fuzz lint format configure clean help
 .NOTPARALLEL:
 
 causeway: configure  ## Build the program (the default)
@@ -30,6 +38,11 @@ test: configure  ## Run the C++ and the end-to-end tests
 	@$(compile) all
 	@scripts/test.sh $(BUILD)
 
+fuzz:  ## Run each of FUZZERS for FUZZ_SECONDS of processor time
+	@scripts/configure.sh address build-address
+	@.env/toolchain/bin/cmake --build build-address --parallel $(JOBS) --target $(FUZZERS:%=fuzz_%)
+	@scripts/fuzz.sh build-address $(FUZZ_SECONDS) $(FUZZERS)
+
 lint: configure  ## Check formatting and run the linters, on FILES or on everything
 	@JOBS=$(JOBS) scripts/lint.sh --build $(BUILD) $(FILES)
 
@@ -37,10 +50,10 @@ format:  ## Reformat FILES or everything
 	@scripts/lint.sh --format $(FILES)
 
 configure:  ## Create the environments and the build folder, without compiling
-	@scripts/configure.sh $(GPU) $(BUILD)
+	@scripts/configure.sh $(or $(SANITIZE),$(GPU)) $(BUILD)
 
 clean:  ## Delete the build folders
-	rm -rf build build-cuda build-hip
+	rm -rf build build-cuda build-hip build-address build-thread
 
 help:  ## List the targets
 	@sed -n -E 's/^([a-z]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 12

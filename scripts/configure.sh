@@ -1,20 +1,23 @@
 #!/usr/bin/env bash
-# Usage: scripts/configure.sh none|cuda|hip BUILD_FOLDER
+# Usage: scripts/configure.sh none|cuda|hip|address|thread BUILD_FOLDER
 # Creates the environments that the preset needs and configures the folder, unless that is already done.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-gpu=$1
+preset=$1
 build=$2
 environments=(toolchain)
-[[ $gpu == none ]] || environments+=("$gpu")
+case $preset in
+  cuda | hip) environments+=("$preset") ;;
+  address | thread) environments+=(sanitize) ;;
+esac
 scripts/environment.sh "${environments[@]}"
 
 # CMake cannot change the compilers of a folder, so any change to these starts the configuration afresh.
-inputs=$(pwd -P && readlink "${environments[@]/#/.env/}" && cksum CMakePresets.json cmake/toolchain.cmake)
+inputs=$(pwd -P && readlink "${environments[@]/#/.env/}" && cksum CMakePresets.json cmake/*toolchain.cmake)
 if [[ ! -f $build/build.ninja || $(cat "$build/configured-from" 2>/dev/null) != "$inputs" ]]; then
   rm -f "$build/configured-from"
-  PATH=$PWD/.env/toolchain/bin:$PATH cmake --preset "$gpu" -B "$build" --fresh --log-level WARNING
+  PATH=$PWD/.env/toolchain/bin:$PATH cmake --preset "$preset" -B "$build" --fresh --log-level WARNING
   echo "$inputs" >"$build/configured-from"
 else
   .env/toolchain/bin/ninja -C "$build" --quiet build.ninja

@@ -7,6 +7,12 @@ cd "$(dirname "$0")/.."
 build=$(realpath "$1")
 reports=$build/test-reports
 rm -rf "$reports"
+mkdir "$reports"
+# A sanitizer writes to a file, so that no report is lost in a process that a test expects to fail.
+source scripts/sanitizer_options.sh
+set_sanitizer_options "$reports/sanitizer"
+CAUSEWAY_SANITIZE=$(sed -n 's/^CAUSEWAY_SANITIZE:STRING=//p' "$build/CMakeCache.txt")
+export CAUSEWAY_SANITIZE
 scripts/environment.sh pytest
 
 status=0
@@ -14,6 +20,11 @@ GTEST_OUTPUT=xml:$reports/ .env/toolchain/bin/ctest --test-dir "$build" --output
   --no-tests=error --timeout 1200 || status=1
 CAUSEWAY_BIN=${CAUSEWAY_BIN:-$build/causeway} PYTHONNOUSERSITE=1 \
   .env/pytest/bin/python -m pytest --junitxml "$reports/pytest.xml" || status=1
+for report in "$reports"/sanitizer.*; do
+  [[ -e $report ]] || continue
+  cat "$report" >&2
+  status=1
+done
 
 # Prints the sum of one attribute over every test suite in the reports.
 total() {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: scripts/xgrammar.sh COMPILER ARCHIVER
+# Usage: scripts/xgrammar.sh COMPILER ARCHIVER [FLAG...]
 # Prints a folder that holds XGrammar's include/ and libxgrammar.a, and builds it if the user's cache has none.
 #
 # pip fetches the source package, so its settings choose the index. XGRAMMAR_SDIST names a copy to use instead.
@@ -12,7 +12,7 @@ archiver=$2
 version=0.2.9
 sha256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
 flags=(-std=c++17 -fPIC -w -DNDEBUG -DXGRAMMAR_ENABLE_CPPTRACE=0 -DXGRAMMAR_LOG_CUSTOMIZE=1
-  -Iinclude -I3rdparty/picojson -I3rdparty/dlpack/include)
+  -Iinclude -I3rdparty/picojson -I3rdparty/dlpack/include "${@:3}")
 
 key=$({ echo "$sha256 ${flags[*]}" && "$compiler" --version; } | sha256sum | cut -c1-12)
 prefix=$cache_dir/xgrammar/$version-$key
@@ -42,7 +42,7 @@ compile() {
 }
 
 mkdir -p "$cache_dir/xgrammar"
-exec 8>"$cache_dir/xgrammar/.lock"
+exec 8>"$prefix.lock"
 [[ -d $prefix ]] || flock 8
 if [[ ! -d $prefix ]]; then
   say "Building XGrammar $version in $prefix. This takes a few minutes, once."

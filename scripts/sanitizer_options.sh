@@ -1,0 +1,10 @@
+# shellcheck shell=bash
+# Sourced by the scripts that may run a sanitized build.
+
+# Makes any report end its process. $1 is "stderr", or a path to which each process adds its id.
+set_sanitizer_options() {
+  local common="halt_on_error=1 log_path='$1' external_symbolizer_path='$PWD/.env/sanitize/bin/llvm-symbolizer'"
+  export ASAN_OPTIONS="$common check_initialization_order=1"
+  export UBSAN_OPTIONS="$common print_stacktrace=1"
+  export TSAN_OPTIONS="$common second_deadlock_stack=1"
+}
