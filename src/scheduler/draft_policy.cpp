@@ -81,10 +81,7 @@ DraftPolicy::Decision DraftPolicy::decide(std::span<const DraftCandidate> rows, 
 }
 
 double DraftPolicy::step_ms(const Load& load, int32_t budget) const {
-  const double context_ms = load.context * costs_.context_token_ms;
-  if (budget == 0) return costs_.decode.at(load.rows) + context_ms;
-  return costs_.verify.at(load.rows + budget) + load.rows * costs_.verify_row_ms + context_ms +
-         budget * load.context / load.rows * costs_.token_pair_ms;
+  return costs_.decoding_ms(load.rows, load.context, budget);
 }
 
 // The cost is a staircase, so every budget is tried.

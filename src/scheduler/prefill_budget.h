@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "scheduler/limits.h"
 
@@ -9,8 +10,8 @@ namespace causeway {
 // What one step has left for prompts: tokens and, while streams are running, time.
 class PrefillBudget {
  public:
-  // The step has `tokens` left. In all, `streams` sequences are decoding.
-  PrefillBudget(const SchedulerLimits& limits, int32_t tokens, int32_t streams);
+  // The step has `tokens` left. If sequences are decoding, a step of theirs takes `streams_ms`.
+  PrefillBudget(const SchedulerLimits& limits, int32_t tokens, std::optional<double> streams_ms);
 
   // How many of `wanted` tokens at `position` fit, if prompts may take this share of the budget. With
   // `must_advance` a few do, however long they take.

@@ -124,6 +124,7 @@ Residency::Admission Residency::try_to_start(OpenRequest& request, StepPlan& pla
   running_.insert(std::ranges::upper_bound(running_, request.id, {}, &OpenRequest::id), &request);
   if (limits_.prefix_cache) {
     running.snapshots.emplace(limits_.cache, sequence.key(sequence.prompt_length()).symbols, start, fork);
+    running.snapshots->add_preamble(sequence.preamble_tokens());
   }
   if (hit.tokens > 0) running.stored.push_back(hit.tokens);
 

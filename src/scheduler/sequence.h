@@ -29,6 +29,7 @@ class Sequence {
   std::span<const PromptImage> images() const { return request_.images; }
   bool counts_tokens() const { return request_.sampling.has_penalties(); }
   bool is_constrained() const { return is_constrained_; }
+  int32_t preamble_tokens() const { return request_.preamble_tokens; }
   bool has_stop_strings() const { return request_.has_stop_strings; }
 
   // Of the first `length` tokens.

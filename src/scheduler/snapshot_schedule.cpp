@@ -45,6 +45,14 @@ SnapshotSchedule::SnapshotSchedule(const CacheShape& shape, std::span<const Symb
   if (const auto directive = find_directive(prompt, fork)) promise(*directive, resumed, resumed);
 }
 
+void SnapshotSchedule::add_preamble(int32_t tokens) {
+  if (!has_state() || tokens <= latest_ + kRecomputedTokens) return;
+  const auto after = std::ranges::upper_bound(targets_, tokens, {}, &SnapshotPoint::position);
+  if (after != targets_.begin() && (after - 1)->position >= tokens - kPromptTail) return;
+  if (after != targets_.end()) tokens = std::min(tokens, after->position - kStep);
+  targets_.insert(after, {tokens, Worth::kSpare});
+}
+
 std::optional<int32_t> SnapshotSchedule::promise(int32_t fork, int32_t fed, int32_t completed) {
   auto after = std::ranges::upper_bound(targets_, fork, {}, &SnapshotPoint::position);
   if (after != targets_.begin() && (after - 1)->position >= fork - kPromptTail) {

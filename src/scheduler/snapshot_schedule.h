@@ -26,6 +26,9 @@ class SnapshotSchedule {
   SnapshotSchedule(const CacheShape& shape, std::span<const Symbol> prompt, int32_t resumed,
                    const Fork& fork);
 
+  // Others may share the prompt's first `tokens`, though none has yet. So their snapshot is a spare.
+  void add_preamble(int32_t tokens);
+
   // Asks for a snapshot that serves a text which parts from this one after `fork` tokens. It is there once
   // the rows up to the position returned have completed; nothing if it is too late.
   std::optional<int32_t> promise(int32_t fork, int32_t fed, int32_t completed);

@@ -33,7 +33,7 @@ void StepBuilder::build(int32_t steps_in_flight) {
 
   rows_.reserve(decoders.size() + prompts.size());
   const Drafting drafting = add_decoders(decoders, !prompts.empty());
-  if (!prompts.empty()) add_prompts(std::move(prompts));
+  if (!prompts.empty()) add_prompts(std::move(prompts), drafting);
   write_rows(rows_, drafting, limits_, plan_, record_);
   for (const int32_t row : spent_feature_rows_) residency_.features().release(row);
 }
@@ -109,10 +109,22 @@ Drafting StepBuilder::add_decoders(const std::vector<OpenRequest*>& decoders, bo
   return decision.next;
 }
 
+// What the rows chosen so far cost. In a pipeline, a step may have none while streams wait in other stages.
+std::optional<double> StepBuilder::streams_ms(Drafting drafting) const {
+  if (streams_ == 0) return std::nullopt;
+  const StepCosts& costs = limits_.costs;
+  if (rows_.empty()) return costs.decode.at(ceil_div(streams_, limits_.stages));
+  const auto rows = static_cast<int32_t>(rows_.size());
+  double context = 0;
+  for (const ChosenRow& row : rows_) context += row.request->running->fed;
+  return costs.decoding_ms(rows, context, plan_.draft_budget) +
+         (drafting == Drafting::kOff ? 0 : costs.draft.at(rows));
+}
+
 // Oldest first, except that much shorter ones do not wait for it.
-void StepBuilder::add_prompts(std::vector<OpenRequest*> prompts) {
+void StepBuilder::add_prompts(std::vector<OpenRequest*> prompts, Drafting drafting) {
   PrefillBudget budget(limits_, limits_.step_tokens - static_cast<int32_t>(rows_.size()) - plan_.draft_budget,
-                       streams_);
+                       streams_ms(drafting));
   const int32_t longest_short = work_left(prompts.front()) / kShortPromptRatio;
   std::vector<OpenRequest*> short_prompts;
   for (OpenRequest* request : prompts) {

@@ -17,4 +17,11 @@ double CostCurve::at(int32_t size) const {
   return above->ms + (size > above->size ? std::max(slope, 0.0) : slope) * (size - above->size);
 }
 
+double StepCosts::decoding_ms(int32_t rows, double context, int32_t draft_tokens) const {
+  const double context_ms = context * context_token_ms;
+  if (draft_tokens == 0) return decode.at(rows) + context_ms;
+  return verify.at(rows + draft_tokens) + rows * verify_row_ms + context_ms +
+         draft_tokens * context / rows * token_pair_ms;
+}
+
 }  // namespace causeway

@@ -82,7 +82,9 @@ class Churn {
 
     const SchedulerStats stats = simulation_.scheduler.stats();
     EXPECT_EQ(stats.running + stats.waiting, 0);
-    EXPECT_EQ(stats.cache_usage, 0);
+    EXPECT_EQ(stats.pages_used, 0);
+    EXPECT_EQ(stats.pages_cached + stats.pages_free, limits_.cache.pages);
+    EXPECT_EQ(stats.slots_free, limits_.cache.slots);
     simulation_.serve(request_of(limits_.max_model_len - 1, 1));  // needs nearly every page back
     return stats;
   }
@@ -137,6 +139,8 @@ class Churn {
     request.max_tokens = dice_.one_in(3) ? dice_.between(0, 3) : dice_.between(20, is_growing_ ? 600 : 300);
     request.score_prompt = dice_.one_in(10);
     request.has_stop_strings = dice_.one_in(3);
+    if (dice_.one_in(2))
+      request.preamble_tokens = dice_.between(0, static_cast<int32_t>(request.prompt.size()));
     if (dice_.one_in(8)) request.cache_salt = "other";
     if (dice_.one_in(3)) constrain(request);
     if (dice_.one_in(3)) request.sampling.presence_penalty = 1;

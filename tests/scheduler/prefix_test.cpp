@@ -170,6 +170,18 @@ TEST_P(Prefixes, ConversationsShareASystemPrompt) {
   }
 }
 
+TEST_P(Prefixes, APreambleThatIsMarkedHitsFromItsSecondUse) {
+  for (const int32_t own_tokens : {1, 63, 65, 90, 300, 2000}) {
+    Simulation simulation = start();
+    for (int32_t user = 0; user < 3; ++user) {
+      Request request = request_of(1000, 20);
+      request.preamble_tokens = 1000;
+      append(request.prompt, random_tokens(own_tokens, user + 1));
+      EXPECT_LE(computed(simulation, request), own_tokens + (user == 0 ? 1000 : 128)) << own_tokens;
+    }
+  }
+}
+
 TEST_P(Prefixes, RequestsThatArriveTogetherComputeWhatTheyShareOnce) {
   for (const int32_t own_tokens : {0, 300}) {
     Simulation simulation = start();
