@@ -45,8 +45,11 @@ struct MaskFiller::Fill {
     const auto start = std::chrono::steady_clock::now();
     try {
       fill(ops::mask_words(vocab));
-    } catch (const std::exception& thrown) {
+    } catch (const Error& thrown) {
       error = fmt::format("the reply's constraint failed: {}", thrown.what());
+    } catch (const std::exception&) {
+      // A library's message may quote the reply, and a request's error is logged.
+      error = "the reply's constraint failed in the grammar library";
     }
     was_quick = std::chrono::steady_clock::now() - start < kQuickFill;
     is_done = true;
@@ -55,8 +58,7 @@ struct MaskFiller::Fill {
   // An illegal draft token is left out by the mask before it, so no later mask matters.
   void fill(size_t words) {
     for (const TokenId token : generated) {
-      if (!constraint->accept(token))
-        throw Error(fmt::format("it refuses token {}, which it allowed", token));
+      if (!constraint->accept(token)) throw Error("it refuses a token that it allowed");
     }
     for (int32_t taken = 0;; ++taken) {
       masks.words.resize((masks.indices.size() + 1) * words);

@@ -4,6 +4,7 @@
 #include <future>
 #include <stdexcept>
 
+#include "base/error.h"
 #include "engine/client.h"
 
 namespace causeway {
@@ -75,15 +76,22 @@ TEST_P(Constraints, HoldForGreedyAndSampledRequestsAndLeaveOthersAlone) {
 TEST_P(Constraints, OneThatThrowsFailsOnlyItsOwnRequest) {
   Engine engine(kTinyFolder, options());
   const Golden golden("p5");
-  const std::vector<Reply> replies =
-      serve_together(engine, {golden.request(), constrained(golden.request(), [](int32_t place, TokenId) {
-                                if (place == 3) throw std::runtime_error("the grammar is broken");
-                                return true;
-                              })});
+  const auto throwing = [&](auto thrown) {
+    return constrained(golden.request(), [thrown](int32_t place, TokenId) {
+      if (place == 3) throw thrown;
+      return true;
+    });
+  };
+  const std::vector<Reply> replies = serve_together(
+      engine,
+      {golden.request(), throwing(Error("the grammar is broken")), throwing(std::runtime_error("a secret"))});
   expect_golden(replies[0], golden);
-  EXPECT_EQ(replies[1].finish, FinishReason::kError);
+  for (const Reply& reply : std::span(replies).subspan(1)) {
+    EXPECT_EQ(reply.finish, FinishReason::kError);
+    EXPECT_EQ(reply.generated.size(), 3U);
+  }
   EXPECT_THAT(replies[1].error, testing::HasSubstr("the grammar is broken"));
-  EXPECT_EQ(replies[1].generated.size(), 3U);
+  EXPECT_THAT(replies[2].error, testing::Not(testing::HasSubstr("secret")));
   EXPECT_EQ(engine.failure(), std::nullopt);
 }
 
