@@ -52,7 +52,7 @@ void ModelChoice::run(const std::function<void(ranks::Job&)>& lead) const {
     std::exit(ranks::launch_ranks(layout.ranks()));
   }
 
-  ranks::Job job(layout, usable_gpus(engine.backend));
+  ranks::Job job(layout, usable_gpus(engine.backend), engine.start_up_seconds);
   job.guard([&] {
     if (job.is_leader()) {
       lead(job);
@@ -83,9 +83,11 @@ FetchedModel ModelChoice::fetch(ranks::Job& job) const {
 }
 
 std::unique_ptr<ops::Backend> ModelChoice::open_checked_device(const ranks::Job& job) const {
-  std::unique_ptr<ops::Backend> backend = open_device(engine.backend, job.seat());
-  doctor::check_at_start_up(*backend);
-  return backend;
+  return job.watch().bound("opening and checking its device", engine.start_up_seconds, [&] {
+    std::unique_ptr<ops::Backend> backend = open_device(engine.backend, job.seat());
+    doctor::check_at_start_up(*backend);
+    return backend;
+  });
 }
 
 }  // namespace causeway::cli

@@ -25,16 +25,14 @@ namespace {
 // Below this a temperature means greedy, as in vLLM, and dividing a logit by it could overflow.
 constexpr float kLowestTemperature = 1e-5F;
 
-constexpr std::chrono::seconds kShortestStallLimit{8};
+constexpr double kLeastStallSeconds = 8;
 constexpr std::chrono::milliseconds kHeldRequestPoll{1};
 
 // Ten times the longest ordinary step, so that a slow device is never taken for a wedged one.
 ranks::Clock::duration stall_limit(const EngineOptions& options, const SchedulerLimits& limits) {
-  using Seconds = std::chrono::duration<double>;
-  const Seconds longest_step(limits.costs.prefill.at(limits.step_tokens) / 1000);
-  const Seconds limit = options.watchdog_seconds ? Seconds(*options.watchdog_seconds)
-                                                 : std::max<Seconds>(kShortestStallLimit, 10 * longest_step);
-  return std::chrono::duration_cast<ranks::Clock::duration>(limit);
+  const double longest_step = limits.costs.prefill.at(limits.step_tokens) / 1000;
+  return ranks::from_seconds(
+      options.watchdog_seconds.value_or(std::max(kLeastStallSeconds, 10 * longest_step)));
 }
 
 // A checkpoint's folder, or a model that is open already.
@@ -53,9 +51,12 @@ struct Footing {
       } else {
         source = std::get<model::ModelSource>(origin);
       }
-      backend->connect(source.shard.place, source.shard.peers_absent ? nullptr : &job);
+      job.watch().bound("connecting its device", options.start_up_seconds, [&] {
+        backend->connect(source.shard.place, source.shard.peers_absent ? nullptr : &job);
+      });
       if (!options.measures_bandwidth || !job.is_leader()) return;
-      bytes_per_second = measure_bandwidth(*backend);
+      bytes_per_second = job.watch().bound("measuring its device's bandwidth", options.start_up_seconds,
+                                           [&] { return measure_bandwidth(*backend); });
       log_info("the device reads its memory at {:.1f} GB/s", bytes_per_second / 1e9);
     });
   }

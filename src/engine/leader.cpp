@@ -36,7 +36,8 @@ Leader::Leader(ops::Backend& backend, const model::ModelSource& source, const En
                ranks::Job* job, const std::optional<vision::TowerConfig>& tower)
     : own_job_(job == nullptr ? std::make_unique<ranks::Job>() : nullptr),
       job_(job == nullptr ? *own_job_ : *job),
-      masks_(source.config.vocab) {
+      masks_(source.config.vocab),
+      longest_stall_(ranks::from_seconds(options.start_up_seconds)) {
   job_.guard([&] {
     backend.kernel_log().start();
     runner_ = start_runner(backend, source, options, job_, tower);
@@ -89,10 +90,8 @@ bool Leader::can_launch() const {
 
 void Leader::launch(const StepPlan& plan) {
   open_.push_back({plan.number, plan.masks, !plan.masks.empty(), weight_of(plan)});
-  if (longest_stall_) {
-    const double weight = std::ranges::max(open_, {}, &OpenStep::weight).weight;
-    job_.watch().allow_stall(std::chrono::duration_cast<ranks::Clock::duration>(*longest_stall_ * weight));
-  }
+  const double weight = std::ranges::max(open_, {}, &OpenStep::weight).weight;
+  job_.watch().allow_stall(std::chrono::duration_cast<ranks::Clock::duration>(longest_stall_ * weight));
   if (job_.size() > 1) {
     const int32_t stage_ranks = job_.place().layout.tensor;
     PlanStream::Messages messages = plans_.encode(plan);

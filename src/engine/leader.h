@@ -37,7 +37,8 @@ class Leader {
   // Runs one plan with no masks from start to end, when no other is in flight.
   FinishedStep run(const StepPlan& plan);
 
-  // From now on the job fails if an ordinary step makes no progress for this long.
+  // From now on the job fails if an ordinary step makes no progress for this long, in place of the limit
+  // for start-up.
   void watch_for_stalls(ranks::Clock::duration longest) { longest_stall_ = longest; }
 
   // Lets the steps in flight end, and the followers return.
@@ -65,7 +66,7 @@ class Leader {
   PlanStream plans_;
   ReceivedResults received_;
   std::deque<OpenStep> open_;
-  std::optional<ranks::Clock::duration> longest_stall_;
+  ranks::Clock::duration longest_stall_;
 };
 
 }  // namespace causeway

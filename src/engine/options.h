@@ -49,6 +49,7 @@ struct EngineOptions {
   bool language_model_only = false;              // leave the vision tower out
   std::optional<double> gpu_memory_utilization;  // the share of a GPU's free memory to use
   std::optional<double> watchdog_seconds;        // that a device may take over an ordinary step
+  double start_up_seconds = 300;                 // likewise for each part of start-up but loading
   bool measures_bandwidth = false;               // at start-up, for EngineInfo
 };
 

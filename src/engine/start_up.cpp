@@ -164,7 +164,10 @@ std::unique_ptr<StepRunner> start_runner(ops::Backend& backend, const model::Mod
   job.guard([&] {
     if (job.size() > 1) log_info("rank 0 has loaded its weights, and waits for the others");
     job.gather({});  // a collective on a device does not wait as long as loading can take
-    if (has_graphs) runner->capture_graphs();
+    if (!has_graphs) return;
+    const auto capture = [&] { runner->capture_graphs(); };
+    // A CPU runs each pass as it captures it, for as long as that takes.
+    is_gpu ? job.watch().bound("capturing graphs", options.start_up_seconds, capture) : capture();
   });
   return runner;
 }

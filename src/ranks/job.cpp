@@ -33,9 +33,15 @@ void let_ranks_share_gpus(std::span<const Member> members, int32_t rank) {
 Job::Job() : watch_(std::make_unique<Watch>(place_, std::vector<Member>(1), nullptr)) {}
 
 // Until the ranks have met, a watch of one rank stands in.
-Job::Job(const ops::Layout& layout, int32_t gpus) : Job() {
+Job::Job(const ops::Layout& layout, int32_t gpus, double start_up_seconds) : Job() {
   Watch::take_signals();
   attach_to_launcher();
+  std::vector<Member> members =
+      watch_->bound("joining the other ranks", start_up_seconds, [&] { return join(layout, gpus); });
+  watch_ = std::make_unique<Watch>(place_, std::move(members), messenger_.get());
+}
+
+std::vector<Member> Job::join(const ops::Layout& layout, int32_t gpus) {
   messenger_ = std::make_unique<Messenger>();
   place_ = {layout, messenger_->rank()};
   if (messenger_->size() != layout.ranks()) {
@@ -59,7 +65,7 @@ Job::Job(const ops::Layout& layout, int32_t gpus) : Job() {
     log_info("rank {} is process {} on {}{}", rank, member.pid, member.host,
              member.gpus == 0 ? "" : fmt::format(", with GPU {}", seat_of(members, rank).device_index));
   }
-  watch_ = std::make_unique<Watch>(place_, std::move(members), messenger_.get());
+  return members;
 }
 
 Job::~Job() = default;

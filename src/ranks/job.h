@@ -23,15 +23,15 @@ class Job final : public ops::Peers {
  public:
   Job();  // of one rank
   // Joins the processes that were launched with this one, which must be as many as the layout has. `gpus` are
-  // those that this process can use.
-  Job(const ops::Layout& layout, int32_t gpus);
+  // those that this process can use. It waits for them for `start_up_seconds`.
+  Job(const ops::Layout& layout, int32_t gpus, double start_up_seconds);
   ~Job() override;
 
   const ops::Place& place() const { return place_; }
   const Seat& seat() const { return seat_; }
   int32_t size() const { return place_.layout.ranks(); }
   bool is_leader() const { return place_.rank == 0; }
-  Watch& watch() { return *watch_; }
+  Watch& watch() const { return *watch_; }
 
   // Every rank's message, in rank order. All ranks call it together.
   std::vector<Bytes> gather(Bytes mine);
@@ -89,6 +89,7 @@ class Job final : public ops::Peers {
     return holds();
   }
 
+  std::vector<Member> join(const ops::Layout& layout, int32_t gpus);
   std::vector<Member> meet(const Member& self);
   void exchange(ops::Group group, std::span<const std::byte> in, size_t in_stride, std::span<std::byte> out);
   void finish_tensors();

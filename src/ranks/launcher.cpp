@@ -34,6 +34,7 @@ using namespace std::chrono_literals;
 
 constexpr const char* kLauncherVariable = "CAUSEWAY_LAUNCHER";
 constexpr std::array kStandardFiles{STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO};
+constexpr int kEndMpirun = SIGHUP;
 constexpr auto kTimeToConnect = 120s;
 constexpr auto kTimeToNotice = 8s;  // that the ranks have to end by themselves, once one has gone
 constexpr auto kTimeToFollow = 1s;  // the same, once one has declared the job failed
@@ -93,7 +94,9 @@ std::vector<std::string> mpirun_command(int32_t count) {
   return words;
 }
 
-// In a session of its own, so that a terminal's Ctrl-C reaches only the launcher.
+// mpirun kills its ranks soon after a signal, so it must not see one that is meant to drain the server. It
+// has a session of its own, away from a terminal's Ctrl-C, and is deaf to a SIGTERM for the whole service or
+// job.
 pid_t start_mpirun(int32_t count, const std::string& socket_name, int output) {
   std::vector<std::string> words = mpirun_command(count);
   std::vector<char*> arguments(words.size() + 1);
@@ -109,7 +112,9 @@ pid_t start_mpirun(int32_t count, const std::string& socket_name, int output) {
   const pid_t child = checked(fork(), "start mpirun");
   if (child != 0) return child;
   setsid();
-  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  mask_stop_signals(SIG_BLOCK);
+  std::signal(kEndMpirun, SIG_DFL);
+  prctl(PR_SET_PDEATHSIG, kEndMpirun);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);
@@ -127,8 +132,7 @@ class Launcher {
     listener_ = checked(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket for the ranks");
     checked(bind(listener_, Address(name).get(), Address::size()), "name a socket for the ranks");
     checked(listen(listener_, count), "listen for the ranks");
-    for (const int number : {SIGINT, SIGTERM})
-      std::signal(number, [](int caught) { pending_signal = caught; });
+    for (const int number : kStopSignals) std::signal(number, [](int caught) { pending_signal = caught; });
     mpirun_ = start_mpirun(count, name, fileno(output_.get()));
   }
 
@@ -208,7 +212,7 @@ class Launcher {
     if (number == 0) return;
     const auto leader = std::ranges::find(ranks_, 0, &Rank::number);
     if (leader != ranks_.end() && leader->socket >= 0) {
-      kill(leader->pid, number);
+      sigqueue(leader->pid, number, {});  // unlike kill, so that it can tell who asks
     } else if (leader == ranks_.end()) {
       is_interrupted_ = true;
       end_within(0s);
@@ -217,7 +221,7 @@ class Launcher {
 
   // It is given time to remove its files, and the ranks that never connected.
   void end_mpirun() const {
-    for (const int number : {0, SIGTERM, SIGKILL}) {
+    for (const int number : {0, kEndMpirun, SIGKILL}) {
       kill(mpirun_, number);
       for (const auto end = Clock::now() + (number == 0 ? 500ms : 3s); Clock::now() < end;) {
         if (waitpid(mpirun_, nullptr, WNOHANG) != 0) return;
@@ -251,6 +255,13 @@ class Launcher {
 };
 
 }  // namespace
+
+void mask_stop_signals(int how) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : kStopSignals) sigaddset(&signals, number);
+  pthread_sigmask(how, &signals, nullptr);
+}
 
 int32_t launched_ranks() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {

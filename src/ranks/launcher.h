@@ -4,12 +4,19 @@
 // its standard input, output and error, and tells it its exit status. Signals go to rank 0.
 #pragma once
 
+#include <array>
+#include <csignal>
 #include <cstdint>
 
 namespace causeway::ranks {
 
 // What a shell reports for a program that SIGTERM has ended.
 constexpr int kInterruptedStatus = 143;
+
+constexpr std::array kStopSignals{SIGINT, SIGTERM};
+
+// `how` is SIG_BLOCK or SIG_UNBLOCK, for the calling thread.
+void mask_stop_signals(int how);
 
 // The processes that mpirun or srun started, of which this is one; otherwise 1.
 int32_t launched_ranks();

@@ -4,9 +4,11 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 #include "base/error.h"
@@ -24,11 +26,13 @@ constexpr auto kLongestSilence = 6s;
 constexpr auto kLongestSilenceAtStartUp = 60s;
 // mpirun sends SIGTERM 250 ms after it loses a rank, and SIGKILL as long after that.
 constexpr auto kLongestSilenceWhenDoomed = 200ms;
-constexpr auto kTimeToAnswer = 3s;   // that rank 0 has for its clients after a failure
-constexpr auto kSameSignal = 300ms;  // one signal reaches several ranks within this time
+constexpr auto kTimeToAnswer = 3s;  // that rank 0 has for its clients after a failure
 
-std::atomic<int32_t> signal_count = 0;
-std::atomic<bool> is_doomed = false;  // the launcher is ending the job
+// One signal may reach rank 0 both directly and through our launcher, so the two ways are counted apart.
+std::atomic<int32_t> direct_signals = 0;
+std::atomic<int32_t> forwarded_signals = 0;
+std::atomic<bool> has_mpirun_parent = false;
+std::atomic<bool> is_doomed = false;  // mpirun is ending the job
 
 double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
@@ -61,15 +65,22 @@ Watch::~Watch() {
   thread_.join();
 }
 
+// Slurm's daemon is a rank's parent too, but its SIGTERM leaves time to drain.
 void Watch::take_signals() {
+  has_mpirun_parent = std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
   struct sigaction action{};
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  action.sa_sigaction = [](int, siginfo_t* signal, void*) {
-    if (signal->si_pid == getppid()) is_doomed = true;
-    ++signal_count;
+  action.sa_sigaction = [](int number, siginfo_t* signal, void*) {
+    if (number == SIGTERM && has_mpirun_parent && signal->si_pid == getppid()) is_doomed = true;
+    ++(signal->si_code == SI_QUEUE ? forwarded_signals : direct_signals);
   };
-  sigaction(SIGTERM, &action, nullptr);
-  std::signal(SIGINT, [](int) { ++signal_count; });
+  for (const int number : kStopSignals) sigaction(number, &action, nullptr);
+  mask_stop_signals(SIG_UNBLOCK);
+}
+
+void Watch::set_task(const std::optional<Task>& task) {
+  const std::scoped_lock lock(mutex_);
+  task_ = task;
 }
 
 void Watch::report(const Progress& progress) {
@@ -150,11 +161,13 @@ void Watch::run() {
 // Returns false once every rank has left.
 bool Watch::tick(Clock::time_point now) {
   // If this rank was itself held up, it cannot tell how long the others have been.
-  if (now - std::exchange(last_tick_, now) > 2s) {
+  const bool was_held_up = now - std::exchange(last_tick_, now) > 2s;
+  if (was_held_up) {
     last_advance_ = now;
     for (Peer& peer : peers_) peer.heard = now;
   }
   Pulse pulse = peers_[place_.rank].pulse = own_pulse();
+  check_task(now, was_held_up);
   if (messenger_ == nullptr) {
     check_stall(now);
     return true;
@@ -168,7 +181,7 @@ bool Watch::tick(Clock::time_point now) {
   if (place_.rank == 0) {
     check_stall(now);
     check_agreement();
-    check_signals(now);
+    check_signals();
   }
 
   bool others_have_left = true;
@@ -188,7 +201,7 @@ Watch::Pulse Watch::own_pulse() const {
   return {.state = failure_ ? State::kFailed : (is_leaving_ ? State::kLeaving : State::kRunning),
           .is_ready = is_ready_,
           .computing = computing_,
-          .signals = signal_count,
+          .signals = std::max<int32_t>(direct_signals, forwarded_signals),
           .exchanges = exchanges_,
           .progress = progress_};
 }
@@ -266,8 +279,22 @@ void Watch::check_stall(Clock::time_point now) {
     if (peer.pulse.progress.launched <= oldest || (rank > 0 && now - peer.heard > 1s)) absent.push_back(rank);
   }
   const std::vector<int32_t>& stuck = absent.empty() ? unfinished : absent;
-  fail(fmt::format("rank {} has been stuck in step {} for {:.1f} s (--watchdog-timeout sets the limit)",
-                   fmt::join(stuck, ", rank "), oldest, seconds(now - last_advance_)));
+  const bool is_ready = peers_[0].pulse.is_ready;
+  fail(fmt::format("rank {} has been stuck in step {}{} for {:.1f} s ({} sets the limit)",
+                   fmt::join(stuck, ", rank "), oldest, is_ready ? "" : " of warm-up",
+                   seconds(now - last_advance_), is_ready ? "--watchdog-timeout" : "--startup-timeout"));
+}
+
+void Watch::check_task(Clock::time_point now, bool was_held_up) {
+  std::unique_lock lock(mutex_);
+  if (!task_) return;
+  if (was_held_up) task_->since = now;
+  const Task task = *task_;
+  lock.unlock();
+  if (now - task.since <= task.limit) return;
+  fail(fmt::format("{} has been stuck for {:.1f} s {} (--startup-timeout sets the limit)",
+                   messenger_ == nullptr ? "start-up" : fmt::format("rank {}", place_.rank),
+                   seconds(now - task.since), task.name));
 }
 
 // Each rank of the last stage draws every token for itself. A digest that has parted never meets again.
@@ -283,11 +310,11 @@ void Watch::check_agreement() {
   }
 }
 
-void Watch::check_signals(Clock::time_point now) {
+void Watch::check_signals() {
   int32_t signals = 0;
-  for (const Peer& peer : peers_) signals += peer.pulse.signals;
-  if (std::exchange(signals_seen_, signals) == signals || now - last_stop_ < kSameSignal) return;
-  last_stop_ = now;
+  for (const Peer& peer : peers_) signals = std::max(signals, peer.pulse.signals);
+  if (signals <= signals_seen_) return;
+  ++signals_seen_;
   const std::scoped_lock lock(handlers_mutex_);
   if (on_stop_) {
     on_stop_();
@@ -307,7 +334,8 @@ void Watch::handle_failure(Clock::time_point now) {
     }
   }
   const Clock::duration patience = place_.rank == 0 ? kTimeToAnswer : kTimeToAnswer + 1s;
-  if (messenger_ != nullptr && now - *failed_at_ > patience) exit_all(1, *failure());
+  const bool can_outlive = messenger_ == nullptr && peers_[0].pulse.is_ready;  // its owner ends it
+  if (!can_outlive && now - *failed_at_ > patience) exit_all(1, *failure());
 }
 
 void Watch::exit_all(int status, const std::string& message) {

@@ -22,6 +22,10 @@
 
 namespace causeway::ranks {
 
+inline Clock::duration from_seconds(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
 // How far one rank has come. Steps are numbered from 0.
 struct Progress {
   int64_t launched = 0;
@@ -31,19 +35,28 @@ struct Progress {
 
 class Watch {
  public:
-  // `messenger` is null for a job of one rank, which is only watched for stalls, and never ended from here.
+  // `messenger` is null for a job of one rank, which is ended from here only if its start-up hangs.
   Watch(const ops::Place& place, std::vector<Member> members, Messenger* messenger);
   ~Watch();
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
 
-  // From now on SIGINT and SIGTERM, on any rank, ask rank 0 to stop.
+  // From now on SIGINT and SIGTERM, on any rank, ask rank 0 to stop. A signal that reaches several ranks
+  // counts once.
   static void take_signals();
 
   void report(const Progress& progress);
   // Work on the host is not a stall, however long it takes. Returns what it was before.
   bool set_computing(bool computing) { return computing_.exchange(computing); }
   void count_exchange() { ++exchanges_; }
+
+  // Runs a part of start-up. If it takes more than `seconds`, the job fails with a message that ends in
+  // `task`, such as "capturing graphs".
+  template <typename Work>
+  decltype(auto) bound(const char* task, double seconds, const Work& work) {
+    const TaskScope scope(*this, {task, from_seconds(seconds)});
+    return work();
+  }
 
   // Rank 0: the job fails if steps are open and no rank advances for this long. At first it never does.
   void allow_stall(Clock::duration longest);
@@ -69,6 +82,23 @@ class Watch {
  private:
   enum class State : uint8_t { kRunning, kLeaving, kFailed, kExiting };
 
+  struct Task {
+    const char* name;
+    Clock::duration limit;
+    Clock::time_point since = Clock::now();
+  };
+
+  class TaskScope {
+   public:
+    TaskScope(Watch& watch, const Task& task) : watch_(watch) { watch_.set_task(task); }
+    ~TaskScope() { watch_.set_task(std::nullopt); }
+    TaskScope(const TaskScope&) = delete;
+    TaskScope& operator=(const TaskScope&) = delete;
+
+   private:
+    Watch& watch_;
+  };
+
   struct Pulse {
     State state = State::kRunning;
     bool is_ready = false;
@@ -85,6 +115,7 @@ class Watch {
     bool is_neighbour = false;  // its process can be seen from here
   };
 
+  void set_task(const std::optional<Task>& task);
   void run();
   bool tick(Clock::time_point now);
   Pulse own_pulse() const;
@@ -93,8 +124,9 @@ class Watch {
   std::optional<int32_t> exited_neighbour() const;
   void check_silence(Clock::time_point now);
   void check_stall(Clock::time_point now);
+  void check_task(Clock::time_point now, bool was_held_up);
   void check_agreement();
-  void check_signals(Clock::time_point now);
+  void check_signals();
   void lose(int32_t rank, const std::string& how);
   void handle_failure(Clock::time_point now);
   bool listens_to(int32_t rank) const { return rank != place_.rank && (rank == 0 || place_.rank == 0); }
@@ -111,7 +143,6 @@ class Watch {
   Clock::time_point last_advance_ = Clock::now();
   int64_t advances_ = 0;
   int32_t signals_seen_ = 0;
-  Clock::time_point last_stop_;
   std::optional<Clock::time_point> failed_at_;
   bool has_said_goodbye_ = false;
 
@@ -126,6 +157,7 @@ class Watch {
   mutable std::mutex mutex_;  // guards what follows
   std::condition_variable wake_;
   Progress progress_;
+  std::optional<Task> task_;
   Clock::duration longest_stall_ = Clock::duration::max();
   bool is_ready_ = false;
   bool is_leaving_ = false;
