@@ -1,4 +1,4 @@
-"""Runs the `causeway` program for tests."""
+"""Runs the `causeway` program for tests. Only its HTTP clients need more than the standard library."""
 
 import os
 import re
@@ -7,14 +7,14 @@ import signal
 import subprocess
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import httpx
-
 if TYPE_CHECKING:
+    import httpx
     import openai
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -52,6 +52,35 @@ def copy_checkpoint(source: Path, folder: Path) -> Path:
     return shutil.copytree(source, folder / source.name, copy_function=shutil.copyfile)
 
 
+def process_fields(pid: int) -> list[str]:
+    """Those of /proc/PID/stat, from the process's state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return process_fields(pid)[0] != "Z"
+    except OSError:
+        return False
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(map(int, process_fields(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+class Metrics:
+    """One scrape of /metrics."""
+
+    def __init__(self, text: str):
+        self._lines = text.splitlines()
+
+    def value(self, name: str, **labels: str) -> float:
+        """That of the one series with this name and these labels."""
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        (line,) = (one for one in self._lines if one.startswith(name + "{") and all(w in one for w in wanted))
+        return float(line.rsplit(" ", 1)[1])
+
+
 class Server:
     """`causeway serve` on a free loopback port, ready for requests. Leaving it checks for a clean exit."""
 
@@ -61,12 +90,13 @@ class Server:
         *flags: object,
         env: dict[str, str] | None = None,
         launcher: Sequence[object] = (),
+        binary: Path = BINARY,
     ):
         self.expects_failure = False
         self.model = str(model)
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [*map(str, launcher), BINARY, "serve", self.model, "--port", "0", *map(str, flags)]
+        command = [*map(str, launcher), binary, "serve", self.model, "--port", "0", *map(str, flags)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stderr=log, env=os.environ | (env or {})
@@ -76,14 +106,14 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         self._is_launched = bool(launcher)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.http.close()
+        if "http" in vars(self):
+            self.http.close()
         if self._is_launched and not self.expects_failure:
             os.kill(self.rank_processes()[0], signal.SIGTERM)  # mpirun would kill the ranks instead
         else:
@@ -99,6 +129,16 @@ class Server:
 
     def rank_processes(self) -> list[int]:
         return [int(pid) for pid in re.findall(r"rank \d+ is process (\d+)", self.log())]
+
+    def processes(self) -> list[int]:
+        """By rank, also for a server of one."""
+        return self.rank_processes() or [self.process.pid]
+
+    @cached_property
+    def http(self) -> "httpx.Client":
+        import httpx
+
+        return httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
 
     @cached_property
     def client(self) -> "openai.OpenAI":
@@ -119,12 +159,17 @@ class Server:
         """The first choice of a completion, which is greedy unless `fields` say otherwise."""
         return self.post("/v1/completions", prompt=prompt, **{"temperature": 0} | fields)["choices"][0]
 
+    def get(self, path: str) -> str:
+        """The body of a reply that must succeed."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(self.url + path, timeout=PATIENCE) as response:
+            return response.read().decode()
+
+    def metrics(self) -> Metrics:
+        return Metrics(self.get("/metrics"))
+
     def metric(self, name: str, **labels: str) -> float:
-        """The value of the one series with this name and these labels."""
-        wanted = [f'{label}="{value}"' for label, value in labels.items()]
-        lines = self.http.get("/metrics").text.splitlines()
-        (line,) = (line for line in lines if line.startswith(name + "{") and all(w in line for w in wanted))
-        return float(line.rsplit(" ", 1)[1])
+        return self.metrics().value(name, **labels)
 
     def _announced_url(self) -> str | None:
         assert self.process.poll() is None, self.log()

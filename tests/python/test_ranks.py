@@ -29,6 +29,9 @@ from serving import (
     ROOT,
     Server,
     copy_checkpoint,
+    cpu_seconds,
+    is_running,
+    process_fields,
     run_causeway,
     wait_until,
 )
@@ -97,13 +100,6 @@ def assert_golden(server: Server, case: str) -> None:
 def assert_golden_together(server: Server) -> None:
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda case: assert_golden(server, case), ["p200", "p5", "p67"]))
-
-
-def is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 def wait_for_exits(pids: list[int]) -> None:
@@ -315,7 +311,7 @@ def test_nothing_outlives_rank_0_or_the_launcher(start_server: StartServer, vict
     server = start_server(K3_TINY, *SMALL, *TP2)
     server.expects_failure = True
     pids = server.rank_processes()
-    mpirun_pid = int(Path(f"/proc/{pids[0]}/stat").read_text().rpartition(") ")[2].split()[1])
+    mpirun_pid = int(process_fields(pids[0])[1])
     os.kill(pids[0] if victim == "rank 0" else server.process.pid, signal.SIGKILL)
     assert server.process.wait(PATIENCE) != 0
     wait_for_exits([*pids, mpirun_pid])
@@ -324,11 +320,6 @@ def test_nothing_outlives_rank_0_or_the_launcher(start_server: StartServer, vict
 
 def test_idle_ranks_sleep(start_server: StartServer) -> None:
     pids = start_server(K3_TINY, *SMALL, *TP2).rank_processes()
-
-    def cpu_seconds(pid: int) -> float:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
     time.sleep(0.5)
     before = sum(map(cpu_seconds, pids))
     time.sleep(1)
