@@ -7,14 +7,18 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "bench/rank_cases.h"
+#include "bench/rank_chart.h"
 #include "bench/rank_report.h"
+#include "bench/rank_skew.h"
 #include "bench/rank_trial.h"
 #include "model/layout.h"
+#include "report/output_file.h"
 
 namespace causeway::bench {
 namespace {
 
 constexpr int32_t kMostSteps = 10000;
+constexpr double kMostSkew = 4;
 
 int32_t checked(int32_t value, int32_t most, const char* flag) {
   if (value < 1 || value > most)
@@ -83,7 +87,7 @@ EngineOptions engine_options(std::span<const RankTrial> trials, const model::Mod
 
 // Starts an engine for trials that all suit `source`, and adds their results.
 void run_trials(std::span<const RankTrial> trials, const model::ModelSource& source, const RankFloor& floor,
-                ops::Backend& real, std::vector<RankResult>& results) {
+                ops::Backend& real, RankReport& report) {
   if (trials.empty()) return;
   const EngineOptions options = engine_options(trials, source, real);
   const std::unique_ptr<ProbeBackend> backend =
@@ -93,8 +97,8 @@ void run_trials(std::span<const RankTrial> trials, const model::ModelSource& sou
   for (const std::string& line : real.kernel_log().stop()) log_info("kernel for {}", line);
 
   for (const RankTrial& trial : trials) {
-    const RankResult& result = results.emplace_back(
-        price_rank_case(trial.rank_case, measure_rank_trial(trial, leader, *backend), floor));
+    const RankResult& result = report.results.emplace_back(price_rank_case(
+        trial.rank_case, measure_rank_trial(trial, leader, *backend), floor, report.skew > 0));
     log_info("{}: {:.2f} ms, {:.2f} priced, floor {:.2f}; {:.1f} experts a layer, {:.1f} if uniform",
              result.name, result.median_ms, result.priced_ms, result.floor_ms, result.distinct_experts,
              result.uniform_experts);
@@ -103,7 +107,7 @@ void run_trials(std::span<const RankTrial> trials, const model::ModelSource& sou
 
 }  // namespace
 
-void run_rank(const RankOptions& options, std::ostream& out) {
+model::ModelSource rank_source(const RankOptions& options) {
   const model::ModelConfig config =
       options.model ? model::read_model_config(*options.model) : model::kimi_k3_config();
   const int32_t layers =
@@ -111,21 +115,35 @@ void run_rank(const RankOptions& options, std::ostream& out) {
               config.layers, "--layers");
   const int32_t tp =
       checked(options.tp.value_or(options.model ? 1 : model::kStandardRankTensor), config.hidden, "--tp");
+  if (options.steps) checked(*options.steps, kMostSteps, "--steps");
+  const bool is_skew_valid = options.skew >= 0 && options.skew <= kMostSkew;
+  if (!is_skew_valid)
+    throw Error(fmt::format("--skew must be between 0 and {}, not {}", kMostSkew, options.skew));
+
+  model::ModelSource source = model::dummy_model(config, model::lone_rank(tp, layers));
+  source.shard.splitting = options.splitting;
+  source.fp8_cache = options.fp8_cache;
+  if (options.skew > 0) skew_routing(source, options.skew);
+  model::check_layout(source);
+  return source;
+}
+
+void run_rank(const RankOptions& options, std::ostream& out) {
+  if (options.chart) report::check_writable(*options.chart);
+  model::ModelSource plain = rank_source(options);
+  const int32_t layers = *plain.shard.layers;
+  const int32_t tp = plain.shard.size();
   const std::optional<model::DraftConfig> draft = draft_for(options, layers);
-  RankFloor floor(config, layers, tp, options.fp8_cache);
+  RankFloor floor(plain.config, layers, tp, options.fp8_cache);
   if (draft) floor.add_draft(*draft, tp);
 
-  model::ModelSource plain = model::dummy_model(config, model::lone_rank(tp, layers));
-  plain.shard.splitting = options.splitting;
-  plain.fp8_cache = options.fp8_cache;
   const std::vector<RankCase> cases = cases_for(options, draft.has_value());
   std::vector<RankTrial> plain_trials;
   std::vector<RankTrial> verify_trials;
   std::vector<RankTrial> round_trials;
   for (const RankCase& rank_case : cases) {
     const int32_t rounds = options.steps.value_or(usual_rounds(floor.milliseconds(rank_case)));
-    const RankTrial trial{rank_case, checked(rounds, kMostSteps, "--steps"), options.times_ops,
-                          options.fp8_cache};
+    const RankTrial trial{rank_case, rounds, options.times_ops, options.fp8_cache};
     (rank_case.work == RankWork::kRound ? round_trials
      : rank_case.verifies()             ? verify_trials
                                         : plain_trials)
@@ -141,26 +159,32 @@ void run_rank(const RankOptions& options, std::ostream& out) {
 
   const std::unique_ptr<ops::Backend> backend = open_backend(options.backend);
   backend->connect(plain.shard.place, nullptr);
-  RankReport report{.device = backend->info().name,
-                    .layers = layers,
-                    .tp = tp,
-                    .splitting = options.splitting,
-                    .fp8_cache = options.fp8_cache};
-  run_trials(plain_trials, plain, floor, *backend, report.results);
-  run_trials(verify_trials, verifying, floor, *backend, report.results);
-  run_trials(round_trials, drafting, floor, *backend, report.results);
+  RankReport report = empty_rank_report(options, plain, backend->info().name);
+  run_trials(plain_trials, plain, floor, *backend, report);
+  run_trials(verify_trials, verifying, floor, *backend, report);
+  run_trials(round_trials, drafting, floor, *backend, report);
   std::ranges::stable_sort(report.results, {}, [&](const RankResult& result) {
     return std::ranges::find(cases, result.name, &RankCase::name) - cases.begin();
   });
   out << (options.json ? report.json() : report.table()) << std::flush;
+  if (options.chart) {
+    report::write_file(*options.chart, draw_rank_chart(JsonValue::parse(report.json(), "the result")));
+  }
 
   for (const RankResult& result : report.results) {
-    if (result.routing_is_uniform()) continue;
+    if (options.skew > 0 || result.routing_is_uniform()) continue;
     throw Error(
         fmt::format("{} touched {:.1f} experts a layer, more than 5% below the {:.1f} of uniform routing, "
                     "so its time does not count",
                     result.name, result.distinct_experts, result.uniform_experts));
   }
+}
+
+void redraw_rank_chart(const std::filesystem::path& result, const std::filesystem::path& chart) {
+  if (std::error_code absent; std::filesystem::equivalent(result, chart, absent)) {
+    throw Error(fmt::format("--chart would overwrite the result in {}", result.string()));
+  }
+  report::write_file(chart, draw_rank_chart(read_json_file(result)));
 }
 
 }  // namespace causeway::bench

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "backend/open.h"
-#include "model/shard.h"
+#include "model/source.h"
 
 namespace causeway::bench {
 
@@ -23,12 +23,20 @@ struct RankOptions {
   std::optional<int32_t> steps;                // timed in each case; by default about a second's worth
   model::Splitting splitting = model::Splitting::kOurs;
   bool fp8_cache = false;
+  double skew = 0;  // the exponent of a Zipf law over each layer's experts; 0 is uniform
   bool times_ops = false;
   bool json = false;
+  std::optional<std::filesystem::path> chart;  // an SVG file to write
 };
 
-// Logs each case as it finishes, then prints a table or JSON. If routing was too far from uniform for the
-// times to count, it throws Error after printing them.
+// The rank that the options describe, with no draft. Throws Error if one is out of range.
+model::ModelSource rank_source(const RankOptions& options);
+
+// Logs each case as it finishes, then prints a table or JSON. If routing was to be uniform, and was too far
+// from it for the times to count, it throws Error after printing them.
 void run_rank(const RankOptions& options, std::ostream& out);
+
+// Writes the chart of a saved JSON result, and opens no device.
+void redraw_rank_chart(const std::filesystem::path& result, const std::filesystem::path& chart);
 
 }  // namespace causeway::bench

@@ -66,7 +66,7 @@ RankFloor::RankFloor(const model::ModelConfig& config, int32_t layers, int32_t t
   attention_flops = static_cast<double>(sizes.attention_width) / tp;  // two operations for half the pairs
 }
 
-double RankFloor::milliseconds(const RankCase& rank_case) const {
+double RankFloor::milliseconds(const RankCase& rank_case, std::optional<double> touched) const {
   if (rank_case.work == RankWork::kPrefill) {
     const double tokens = rank_case.tokens;
     return tokens * (token_flops + attention_flops * tokens) / kFlopsPerMillisecond;
@@ -76,7 +76,8 @@ double RankFloor::milliseconds(const RankCase& rank_case) const {
                       .tokens = rows * rank_case.tokens,
                       .context_tokens = int64_t{rows} * rank_case.cached,
                       .drafters = rank_case.work == RankWork::kRound ? rows : 0};
-  return bytes(load) / kBytesPerMillisecond;
+  const double unread = touched ? distinct_experts(load.tokens) - *touched : 0;
+  return (bytes(load) - unread * expert_bytes) / kBytesPerMillisecond;
 }
 
 }  // namespace causeway::bench

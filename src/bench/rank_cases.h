@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -40,7 +41,8 @@ struct RankFloor : StepFloor {
   RankFloor(const model::ModelConfig& config, int32_t layers, int32_t tp, bool fp8_cache = false);
 
   // On an H200: a prefill at the rate of its largest matrix products, other work at its streaming bandwidth.
-  double milliseconds(const RankCase& rank_case) const;
+  // A step reads `touched` experts in each layer, by default as many as under uniform routing.
+  double milliseconds(const RankCase& rank_case, std::optional<double> touched = {}) const;
 
   double token_flops = 0;      // of one prompt token, without attention
   double attention_flops = 0;  // times the square of a prompt's length

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 namespace causeway::bench {
 namespace {
@@ -53,26 +54,70 @@ std::string speed_up_table(const RankReport& report) {
   return text + '\n' + rows;
 }
 
+std::string served_table(const std::vector<ServedResult>& served) {
+  std::string text =
+      fmt::format("{:<13}{:>9}{:>7}{:>15}{:>10}{:>10}{:>8}{:>10}{:>14}\n", "over HTTP", "streams", "steps",
+                  "tokens a step", "busy ms", "idle ms", "idle", "wall ms", "chunk gap ms");
+  for (const ServedResult& result : served) {
+    text += fmt::format("{:<13}{:>9}{:>7}{:>15.1f}{:>10.2f}{:>10.3f}{:>7.2f}%{:>10.2f}{:>14.2f}\n",
+                        result.route, result.streams, result.steps, result.tokens_per_step, result.busy_ms,
+                        result.idle_ms, 100 * result.idle_share(), result.wall_ms, result.chunk_gap_ms);
+  }
+  return text + "\nTimes are for one step, and no collective is priced in.\n";
+}
+
+nlohmann::ordered_json served_json(const ServedResult& result) {
+  return {{"route", result.route},
+          {"streams", result.streams},
+          {"prompt_tokens", result.prompt_tokens},
+          {"steps", result.steps},
+          {"tokens_per_step", result.tokens_per_step},
+          {"busy_ms", result.busy_ms},
+          {"idle_ms", result.idle_ms},
+          {"idle_share", result.idle_share()},
+          {"wall_ms", result.wall_ms},
+          {"chunk_gap_ms", result.chunk_gap_ms}};
+}
+
 }  // namespace
 
 RankResult price_rank_case(const RankCase& rank_case, const RankMeasurement& measurement,
-                           const RankFloor& floor) {
+                           const RankFloor& floor, bool is_skewed) {
   const model::Traffic& traffic = measurement.traffic;
   const int32_t step_tokens = std::min(rank_case.sequences * rank_case.tokens, kRankStepTokens);
-  return {.name = std::string(rank_case.name),
-          .rounds = measurement.rounds,
-          .median_ms = measurement.median_ms,
-          .priced_ms = measurement.median_ms + traffic.peer_collectives * kPeerMilliseconds +
-                       traffic.nccl_collectives * kNcclMilliseconds +
-                       static_cast<double>(traffic.wire_bytes) / kWireBytesPerMillisecond,
-          .floor_ms = floor.milliseconds(rank_case),
-          .distinct_experts = measurement.distinct_experts,
-          .uniform_experts = floor.distinct_experts(step_tokens),
-          .peer_collectives = traffic.peer_collectives,
-          .nccl_collectives = traffic.nccl_collectives,
-          .wire_bytes = traffic.wire_bytes,
-          .plain_name = rank_case.work == RankWork::kRound ? std::string(plain_case_for(rank_case).name) : "",
-          .ops = measurement.ops};
+  RankResult result{
+      .name = std::string(rank_case.name),
+      .rounds = measurement.rounds,
+      .median_ms = measurement.median_ms,
+      .priced_ms = measurement.median_ms + traffic.peer_collectives * kPeerMilliseconds +
+                   traffic.nccl_collectives * kNcclMilliseconds +
+                   static_cast<double>(traffic.wire_bytes) / kWireBytesPerMillisecond,
+      .floor_ms = floor.milliseconds(rank_case),
+      .distinct_experts = measurement.distinct_experts,
+      .uniform_experts = floor.distinct_experts(step_tokens),
+      .busiest_expert_share = measurement.busiest_expert_share,
+      .peer_collectives = traffic.peer_collectives,
+      .nccl_collectives = traffic.nccl_collectives,
+      .wire_bytes = traffic.wire_bytes,
+      .plain_name = rank_case.work == RankWork::kRound ? std::string(plain_case_for(rank_case).name) : "",
+      .ops = measurement.ops};
+  if (!is_skewed || rank_case.work == RankWork::kPrefill) return result;
+  result.floor_ms = floor.milliseconds(rank_case, result.distinct_experts);
+  // At these sizes the op's floor is the time to read its weights.
+  const auto experts = std::ranges::find(result.ops, "experts", &OpTime::name);
+  if (experts != result.ops.end()) experts->floor_ms *= result.distinct_experts / result.uniform_experts;
+  std::ranges::stable_sort(result.ops, {}, [](const OpTime& op) { return op.floor_ms - op.measured_ms; });
+  return result;
+}
+
+RankReport empty_rank_report(const RankOptions& options, const model::ModelSource& source,
+                             std::string device) {
+  return {.device = std::move(device),
+          .layers = *source.shard.layers,
+          .tp = source.shard.size(),
+          .splitting = options.splitting,
+          .fp8_cache = options.fp8_cache,
+          .skew = options.skew};
 }
 
 double RankReport::speed_up(const RankResult& round, int32_t length) const {
@@ -81,18 +126,20 @@ double RankReport::speed_up(const RankResult& round, int32_t length) const {
 }
 
 std::string RankReport::table() const {
-  std::string text = fmt::format("One rank on {}: {} layers at TP{}{}{}, random weights\n\n", device, layers,
-                                 tp, splitting == model::Splitting::kPeers ? " split as the peers do" : "",
-                                 fp8_cache ? ", FP8 cache" : "");
-  text +=
-      fmt::format("{:<13}{:>11}{:>11}{:>11}{:>14}{:>9}{:>9}{:>7}{:>7}{:>11}\n", "case", "median ms",
-                  "priced ms", "floor ms", "median/floor", "experts", "uniform", "peer", "NCCL", "wire MB");
+  std::string text = fmt::format(
+      "One rank on {}: {} layers at TP{}{}{}{}, random weights\n\n", device, layers, tp,
+      splitting == model::Splitting::kPeers ? " split as the peers do" : "", fp8_cache ? ", FP8 cache" : "",
+      skew > 0 ? fmt::format(", routing skewed by {:g}", skew) : "");
+  if (!served.empty()) return text + served_table(served);
+  text += fmt::format("{:<13}{:>11}{:>11}{:>11}{:>14}{:>9}{:>9}{:>7}{:>7}{:>11}{:>9}\n", "case", "median ms",
+                      "priced ms", "floor ms", "median/floor", "experts", "uniform", "peer", "NCCL",
+                      "wire MB", "busiest");
   for (const RankResult& result : results) {
-    text += fmt::format("{:<13}{:>11.2f}{:>11.2f}{:>11.2f}{:>14.2f}{:>9.1f}{:>9.1f}{:>7}{:>7}{:>11.1f}\n",
-                        result.name, result.median_ms, result.priced_ms, result.floor_ms,
-                        result.median_ms / result.floor_ms, result.distinct_experts, result.uniform_experts,
-                        result.peer_collectives, result.nccl_collectives,
-                        static_cast<double>(result.wire_bytes) / 1e6);
+    text += fmt::format(
+        "{:<13}{:>11.2f}{:>11.2f}{:>11.2f}{:>14.2f}{:>9.1f}{:>9.1f}{:>7}{:>7}{:>11.1f}{:>8.1f}%\n",
+        result.name, result.median_ms, result.priced_ms, result.floor_ms, result.median_ms / result.floor_ms,
+        result.distinct_experts, result.uniform_experts, result.peer_collectives, result.nccl_collectives,
+        static_cast<double>(result.wire_bytes) / 1e6, 100 * result.busiest_expert_share);
   }
   text += fmt::format(
       "\nPriced time adds {:g} us for each collective through peer memory, {:g} us for each through NCCL, "
@@ -115,6 +162,7 @@ std::string RankReport::json() const {
                      {"samples", result.rounds},
                      {"distinct_experts", result.distinct_experts},
                      {"uniform_experts", result.uniform_experts},
+                     {"busiest_expert_share", result.busiest_expert_share},
                      {"peer_collectives", result.peer_collectives},
                      {"nccl_collectives", result.nccl_collectives},
                      {"wire_bytes", result.wire_bytes}});
@@ -129,12 +177,14 @@ std::string RankReport::json() const {
                                      {"floor_ms", op.floor_ms}});
     }
   }
-  const nlohmann::ordered_json report{{"gpu", device},
-                                      {"layers", layers},
-                                      {"tp", tp},
-                                      {"layout", splitting == model::Splitting::kOurs ? "ours" : "peers"},
-                                      {"kv_cache_dtype", fp8_cache ? "fp8" : "auto"},
-                                      {"cases", cases}};
+  nlohmann::ordered_json report{{"gpu", device},
+                                {"layers", layers},
+                                {"tp", tp},
+                                {"layout", splitting == model::Splitting::kOurs ? "ours" : "peers"},
+                                {"kv_cache_dtype", fp8_cache ? "fp8" : "auto"},
+                                {"skew", skew},
+                                {"cases", cases}};
+  for (const ServedResult& result : served) report["http"].push_back(served_json(result));
   return report.dump(2) + "\n";
 }
 

@@ -32,17 +32,20 @@ class ExpertCounter : public model::Observer {
     std::vector<ops::ExpertChoice> on_host(static_cast<size_t>(tokens) * top_k);
     backend_->download(on_host.data(), reinterpret_cast<const std::byte*>(choices),
                        static_cast<int64_t>(on_host.size() * sizeof(ops::ExpertChoice)));
-    std::vector<bool> touched(ops::kMaxExperts);
-    for (const ops::ExpertChoice& choice : on_host) touched.at(choice.expert) = true;
-    total_ += static_cast<double>(std::count(touched.begin(), touched.end(), true));
+    std::vector<int32_t> uses(ops::kMaxExperts);
+    for (const ops::ExpertChoice& choice : on_host) ++uses.at(choice.expert);
+    distinct_ += static_cast<double>(ops::kMaxExperts - std::ranges::count(uses, 0));
+    busiest_ += static_cast<double>(std::ranges::max(uses)) / tokens;
     ++layers_;
   }
 
-  double mean() const { return layers_ == 0 ? 0 : total_ / layers_; }
+  double distinct() const { return distinct_ / std::max(layers_, 1); }
+  double busiest_share() const { return busiest_ / std::max(layers_, 1); }
 
  private:
   ops::Backend* backend_;
-  double total_ = 0;
+  double distinct_ = 0;
+  double busiest_ = 0;
   int32_t layers_ = 0;
 };
 
@@ -115,10 +118,10 @@ class Workload {
   }
 
   // Observing waits for the device in every layer, so it has a step of its own.
-  double count_experts() {
+  ExpertCounter count_experts() {
     ExpertCounter counter(&leader_.runner().backend());
     observed(counter, [&] { step(); });
-    return counter.mean();
+    return counter;
   }
 
   std::vector<OpTime> time_ops(ProbeBackend& backend) {
@@ -211,7 +214,9 @@ RankMeasurement measure_rank_trial(const RankTrial& trial, Leader& leader, Probe
   }
   measurement.median_ms = median(std::move(milliseconds));
   if (trial.times_ops) measurement.ops = workload.time_ops(backend);
-  measurement.distinct_experts = workload.count_experts();
+  const ExpertCounter experts = workload.count_experts();
+  measurement.distinct_experts = experts.distinct();
+  measurement.busiest_expert_share = experts.busiest_share();
   workload.drain();
   return measurement;
 }

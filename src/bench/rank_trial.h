@@ -27,8 +27,10 @@ struct RankTrial {
 struct RankMeasurement {
   int32_t rounds = 0;
   double median_ms = 0;
-  model::Traffic traffic;       // of one round
-  double distinct_experts = 0;  // in one step, the mean over its expert layers
+  model::Traffic traffic;  // of one round
+  // In one step, as means over its expert layers.
+  double distinct_experts = 0;
+  double busiest_expert_share = 0;  // of the step's tokens
   std::vector<OpTime> ops;
 };
 

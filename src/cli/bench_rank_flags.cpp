@@ -1,15 +1,58 @@
 #include <iostream>
 
 #include "bench/rank.h"
+#include "cli/bench_rank_http.h"
 #include "cli/commands.h"
 #include "cli/flags.h"
 
 namespace causeway::cli {
 
+namespace {
+
+bench::RankOptions options;
+RankHttpOptions http;
+std::optional<std::filesystem::path> saved_result;
+
+void run() {
+  if (saved_result) {
+    bench::redraw_rank_chart(*saved_result, *options.chart);
+  } else if (http.routes.empty()) {
+    bench::run_rank(options, std::cout);
+  } else {
+    run_rank_http(options, http, std::cout);
+  }
+}
+
+void add_http_flags(CLI::App& command) {
+  const auto choose = [](const std::vector<std::string>& names) {
+    for (const std::string& name : names) {
+      http.routes.push_back(name == "chat" ? load::Route::kChat : load::Route::kCompletions);
+    }
+  };
+  CLI::Option* routes =
+      command
+          .add_option_function<std::vector<std::string>>(
+              "--http", choose,
+              "In place of the cases, serve streams on these routes and time the device's idling")
+          ->delimiter(',')
+          ->check(CLI::IsMember({"completions", "chat"}).description(""))
+          ->type_name("completions,chat")
+          ->excludes("--cases", "--draft", "--ops", "--chart");
+  command.add_option("--streams", http.streams, "Streaming clients, with --http")
+      ->check(CLI::Range(1, 4096).description(""))
+      ->capture_default_str()
+      ->needs(routes);
+  command.add_option("--input-len", http.prompt_tokens, "Tokens in each of their prompts")
+      ->check(CLI::Range(1, 1 << 20).description(""))
+      ->capture_default_str()
+      ->needs(routes);
+}
+
+}  // namespace
+
 void add_bench_rank(CLI::App& parent) {
-  static bench::RankOptions options;
   CLI::App& command = add_command(parent, "rank", "Time the engine's step on one rank of a full-size model",
-                                  LogLevel::kInfo, [] { bench::run_rank(options, std::cout); });
+                                  LogLevel::kInfo, run);
   add_backend_flags(command, options.backend);
   command.add_option("--model", options.model, "A folder with a config.json, in place of Kimi K3")
       ->type_name("FOLDER");
@@ -34,9 +77,21 @@ void add_bench_rank(CLI::App& parent) {
              "peers keeps routers and latent projections whole, as vLLM and SGLang do");
   add_choice(command, "--kv-cache-dtype", options.fp8_cache, {{"auto", false}, {"fp8", true}},
              "fp8 halves the MLA cache");
+  command
+      .add_option(
+          "--skew", options.skew,
+          "Make experts popular by a Zipf law with this exponent, such as 1; by default routing is uniform")
+      ->type_name("X");
   command.add_flag("--ops", options.times_ops,
                    "Also time each op against its floor, in one more round with no graph");
   command.add_flag("--json", options.json, "Print JSON in place of the table");
+  command.add_option("--chart", options.chart, "Also write an SVG chart of each case against its floor")
+      ->type_name("FILE")
+      ->check(kNotEmpty);
+  command.add_option("--from", saved_result, "Draw --chart from a saved --json result, and measure nothing")
+      ->type_name("FILE")
+      ->needs("--chart");
+  add_http_flags(command);
 }
 
 }  // namespace causeway::cli

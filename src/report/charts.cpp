@@ -18,6 +18,15 @@ constexpr double kWidth = 800;
 constexpr double kRight = kWidth - 30;
 constexpr double kTop = 24;
 constexpr double kLetterWidth = 7;
+constexpr double kRowHeight = 34;  // of a bar chart
+
+constexpr std::string_view kFileStyle = R"(
+svg { --ink: #1c2430; font: 13px system-ui, sans-serif; } .title { font-size: 15px; font-weight: 600; }
+text { fill: #1c2430; } .paper { fill: #fff; } .grid { stroke: #dde2e8; }
+.label { stroke: #fff; stroke-width: 4; stroke-linejoin: round; paint-order: stroke; }
+@media (prefers-color-scheme: dark) { svg { --ink: #e4e8ee; } text { fill: #e4e8ee; } .paper { fill: #15191f; }
+  .grid { stroke: #39414c; } .label { stroke: #15191f; } }
+)";
 
 // Okabe and Ito's colours, which people with the common kinds of colour blindness can tell apart.
 std::string_view colour(size_t index) {
@@ -147,6 +156,53 @@ std::string draw(const Series& series, std::string_view ink, const Axis& x, cons
                      marks);
 }
 
+double bottom_of(const BarChart& chart) { return kTop + kRowHeight * static_cast<double>(chart.bars.size()); }
+
+std::string_view key_of(const BarChart& chart) {
+  const auto has_capacity = [](const Bar& bar) { return bar.capacity.has_value(); };
+  return std::ranges::any_of(chart.bars, has_capacity) ? "The line marks the capacity." : "";
+}
+
+std::string draw(const BarChart& chart) {
+  constexpr double kBarHeight = 20;
+  const auto size_of = [](double part) { return std::isfinite(part) ? std::max(part, 0.0) : 0; };
+  double most = 0;
+  double left = 60;
+  double right = kRight;
+  for (const Bar& bar : chart.bars) {
+    double total = 0;
+    for (const double part : bar.parts) total += size_of(part);
+    most = std::max({most, total, size_of(bar.capacity.value_or(0))});
+    left = std::clamp(width_of(bar.name) + 16, left, kWidth / 3);
+    right = std::clamp(kWidth - width_of(bar.note), kWidth * 2 / 3, right);
+  }
+  const Axis x = linear_axis(most, left, right);
+
+  std::string svg = horizontal_axis(x, bottom_of(chart), chart.unit);
+  double top = kTop + (kRowHeight - kBarHeight) / 2;
+  for (const Bar& bar : chart.bars) {
+    svg += text(left - 8, top + 14, "end", bar.name);
+    double filled = 0;
+    for (size_t part = 0; part < std::min(bar.parts.size(), chart.part_names.size()); ++part) {
+      const double start = x.place(filled);
+      filled += size_of(bar.parts[part]);
+      const std::string tip =
+          fmt::format("{}: {} {}", chart.part_names[part], figure(bar.parts[part]), chart.unit);
+      svg += fmt::format(
+          "<rect x='{:.1f}' y='{}' width='{:.1f}' height='{}' fill='{}'>"
+          "<title>{}</title></rect>\n",
+          start, top, x.place(filled) - start, kBarHeight, colour(part), escape_html(tip));
+    }
+    if (!bar.note.empty()) svg += text(x.place(filled) + 8, top + 14, "start", bar.note, "class='label'");
+    if (bar.capacity) {
+      const double edge = x.place(size_of(*bar.capacity));
+      svg += line(edge, top - 5, edge, top + kBarHeight + 5, "style='stroke:var(--ink)' stroke-width='2.5'");
+    }
+    top += kRowHeight;
+  }
+  return svg;
+}
+
 }  // namespace
 
 std::string to_html(const LineChart& chart) {
@@ -198,44 +254,26 @@ std::string to_html(const LineChart& chart) {
 }
 
 std::string to_html(const BarChart& chart) {
-  constexpr double kRowHeight = 34;
-  constexpr double kBarHeight = 20;
-  const auto size_of = [](double part) { return std::isfinite(part) ? std::max(part, 0.0) : 0; };
-  double most = 0;
-  double left = 60;
-  bool has_capacity = false;
-  for (const Bar& bar : chart.bars) {
-    double total = 0;
-    for (const double part : bar.parts) total += size_of(part);
-    most = std::max({most, total, size_of(bar.capacity.value_or(0))});
-    left = std::clamp(width_of(bar.name) + 16, left, kWidth / 3);
-    has_capacity |= bar.capacity.has_value();
-  }
-  const Axis x = linear_axis(most, left, kRight);
-  const double bottom = kTop + kRowHeight * static_cast<double>(chart.bars.size());
+  return wrap(chart.title, bottom_of(chart), draw(chart), chart.part_names, key_of(chart));
+}
 
-  std::string svg = horizontal_axis(x, bottom, chart.unit);
-  double top = kTop + (kRowHeight - kBarHeight) / 2;
-  for (const Bar& bar : chart.bars) {
-    svg += text(left - 8, top + 14, "end", bar.name);
-    double filled = 0;
-    for (size_t part = 0; part < std::min(bar.parts.size(), chart.part_names.size()); ++part) {
-      const double start = x.place(filled);
-      filled += size_of(bar.parts[part]);
-      const std::string tip =
-          fmt::format("{}: {} {}", chart.part_names[part], figure(bar.parts[part]), chart.unit);
-      svg += fmt::format(
-          "<rect x='{:.1f}' y='{}' width='{:.1f}' height='{}' fill='{}'>"
-          "<title>{}</title></rect>\n",
-          start, top, x.place(filled) - start, kBarHeight, colour(part), escape_html(tip));
-    }
-    if (bar.capacity) {
-      const double edge = x.place(size_of(*bar.capacity));
-      svg += line(edge, top - 5, edge, top + kBarHeight + 5, "style='stroke:var(--ink)' stroke-width='2.5'");
-    }
-    top += kRowHeight;
+std::string to_svg(const BarChart& chart) {
+  constexpr double kMargin = 16;
+  constexpr double kHeading = 40;
+  std::string legend;
+  double left = kMargin;
+  for (size_t part = 0; part < chart.part_names.size(); ++part) {
+    legend += fmt::format("<rect x='{}' y='40' width='11' height='11' fill='{}'/>\n", left, colour(part));
+    legend += text(left + 16, 50, "start", chart.part_names[part]);
+    left += width_of(chart.part_names[part]) + 36;
   }
-  return wrap(chart.title, bottom, svg, chart.part_names, has_capacity ? "The line marks the capacity." : "");
+  legend += text(left, 50, "start", key_of(chart));
+  return fmt::format(
+      "<svg xmlns='http://www.w3.org/2000/svg' width='{0}' height='{1}' viewBox='0 0 {0} {1}' role='img'>\n"
+      "<title>{2}</title>\n<style>{3}</style>\n<rect class='paper' width='{0}' height='{1}' rx='6'/>\n"
+      "{4}{5}<g transform='translate(0 {6})'>\n{7}</g>\n</svg>\n",
+      kWidth, kHeading + bottom_of(chart) + 54, escape_html(chart.title), kFileStyle,
+      text(kMargin, 26, "start", chart.title, "class='title'"), legend, kHeading, draw(chart));
 }
 
 }  // namespace causeway::report

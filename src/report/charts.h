@@ -1,4 +1,4 @@
-// Charts as inline SVG, for HtmlReport.
+// Charts as SVG: inline for HtmlReport, or as a file.
 #pragma once
 
 #include <optional>
@@ -35,6 +35,7 @@ struct Bar {
   std::string name;
   std::vector<double> parts;       // one for each of BarChart::part_names
   std::optional<double> capacity;  // marked with a line, which the parts may pass
+  std::string note;                // written after the bar
 };
 
 // Horizontal stacked bars.
@@ -47,5 +48,8 @@ struct BarChart {
 
 std::string to_html(const LineChart& chart);
 std::string to_html(const BarChart& chart);
+
+// A whole file. It has its own background, light or dark as the reader prefers, so it suits any page.
+std::string to_svg(const BarChart& chart);
 
 }  // namespace causeway::report

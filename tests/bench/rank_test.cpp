@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -11,7 +12,9 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "bench/rank_cases.h"
+#include "bench/rank_chart.h"
 #include "bench/rank_report.h"
+#include "bench/rank_skew.h"
 #include "checkpoint/json_file.h"
 #include "engine/memory_plan.h"
 #include "support/backends.h"
@@ -62,6 +65,66 @@ TEST(RankPrice, AddsLatencyAndWireTime) {
   EXPECT_TRUE(result.routing_is_uniform());
 }
 
+TEST(RankPrice, CountsTheExpertsThatSkewedRoutingTouched) {
+  const RankFloor floor(model::kimi_k3_config(), 47, 8);
+  const RankMeasurement measured{.median_ms = 9, .distinct_experts = 100, .ops = {{"experts", 46, 3, 4.95}}};
+  EXPECT_NEAR(price_rank_case(case_named("decode-16"), measured, floor).floor_ms, 6.81, 0.005);
+  // 124.4 fewer experts of 2.193 MB in each of 46 layers save 2.75 ms.
+  const RankResult skewed = price_rank_case(case_named("decode-16"), measured, floor, /*is_skewed=*/true);
+  EXPECT_NEAR(skewed.floor_ms, 4.07, 0.005);
+  EXPECT_NEAR(skewed.ops.at(0).floor_ms, 2.21, 0.005);
+}
+
+TEST(RankSkew, ChancesFollowTheLawAndAddUpToTheChoices) {
+  for (const double exponent : {0.01, 0.5, 1.0, 4.0}) {
+    const std::vector<double> chances = zipf_chances(896, 16, exponent);
+    EXPECT_NEAR(std::reduce(chances.begin(), chances.end()), 16, 1e-9) << exponent;
+    EXPECT_NEAR(chances[99] / chances[199], std::pow(2, exponent), 1e-9);
+    EXPECT_LE(chances[0], 0.95);
+  }
+  EXPECT_THAT(zipf_chances(4, 4, 1), testing::Each(testing::DoubleNear(1, 1e-9)));
+}
+
+// Kimi K3's 896 experts and their router, in a narrow model.
+TEST(RankSkew, RoutersChooseAsTheLawSays) {
+  set_log_level(LogLevel::kWarning);
+  model::ModelConfig config = model::kimi_k3_config();
+  config.vocab = 512;
+  config.hidden = config.mlp_inner = 256;
+  auto& kimi = std::get<model::KimiConfig>(config.family);
+  kimi.kda.heads = kimi.mla.heads = 8;
+  kimi.moe.inner = kimi.moe.shared_inner = kimi.moe.latent = 256;
+  model::ModelSource source = model::dummy_model(config, model::lone_rank(8, 3));
+  skew_routing(source, 1);
+
+  const RankTrial trial{{"decode", RankWork::kDecode, 64, 1, 10}};
+  const std::unique_ptr<ops::Backend> real = open_backend(kCpu.options);
+  real->connect(source.shard.place, nullptr);
+  const std::unique_ptr<ProbeBackend> backend = probe(*real, 64, config.vocab, false);
+  Leader leader(*backend, source, {.max_model_len = trial.context_needed(), .max_num_seqs = 64});
+  const RankMeasurement measured = measure_rank_trial(trial, leader, *backend);
+
+  double expected = 0;
+  for (const double chance : zipf_chances(896, 16, 1)) expected += 1 - std::pow(1 - chance, 64);
+  EXPECT_NEAR(measured.distinct_experts, expected, 0.1 * expected) << "uniform routing touches 613";
+  EXPECT_NEAR(measured.busiest_expert_share, 0.95, 0.05);
+}
+
+TEST(RankChart, DrawsEachCaseAsAMultipleOfItsFloor) {
+  const auto draw = [](const std::string& cases) {
+    return draw_rank_chart(
+        JsonValue::parse(R"({"gpu": "A<B", "layers": 47, "tp": 8, "cases": [)" + cases + "]}", "saved.json"));
+  };
+  const std::string svg = draw(R"({"name": "decode-1", "median_ms": 5, "priced_ms": 5.5, "floor_ms": 2})");
+  for (const char* words : {"One rank on A&#60;B: 47 layers at TP8", ">decode-1<", ">5.50 ms, floor 2.00<",
+                            "Floor: 1.00", "Measured above it: 1.50", "not measured: 0.250"}) {
+    EXPECT_THAT(svg, HasSubstr(words));
+  }
+  EXPECT_THAT([&] { draw(""); }, ThrowsMessage<Error>(HasSubstr("saved.json: cases is empty")));
+  EXPECT_THAT([&] { draw(R"({"floor_ms": 0})"); },
+              ThrowsMessage<Error>(HasSubstr("cases[0].floor_ms must be positive")));
+}
+
 // A GPU's scratch is given 8 GiB.
 TEST(RankMemory, EveryCaseOfTheStandardRankFitsAnH200) {
   const model::ModelSource source = model::dummy_model(model::kimi_k3_config(), model::lone_rank(8, 47));
@@ -89,6 +152,9 @@ TEST(RankBench, NamesWhatIsWrongWithItsOptions) {
   expect_refusal({.tp = 7}, "the nearest layouts that divide it are TP8");
   expect_refusal({.layers = 94}, "--layers must be between 1 and 93");
   expect_refusal({.tp = 0}, "--tp must be between");
+  expect_refusal({.skew = -1}, "--skew must be between 0 and 4");
+  expect_refusal({.skew = NAN}, "--skew must be between");
+  expect_refusal({.chart = "no/such/folder/chart.svg"}, "no/such/folder");
   expect_refusal({.steps = 0}, "--steps must be between");
   expect_refusal({.backend = kCpu.options, .layers = 93, .tp = 1}, "choose fewer --layers");
 }

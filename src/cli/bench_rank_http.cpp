@@ -1,0 +1,178 @@
+#include "cli/bench_rank_http.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ostream>
+#include <string>
+#include <thread>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/random.h"
+#include "bench/figures.h"
+#include "bench/rank_report.h"
+#include "bench/rank_tokenizer.h"
+#include "cli/engine_generator.h"
+#include "load/reply_stream.h"
+#include "server/api.h"
+
+namespace causeway::cli {
+namespace {
+
+constexpr int32_t kUsualSteps = 100;
+constexpr int32_t kSettlingSteps = 4;
+constexpr int32_t kTemplateTokens = 256;  // more than the chat format adds to a prompt
+// The first stream decodes while the others' prompts are read, and this leaves it room to.
+constexpr int32_t kMostOutputTokens = 32768;
+// Reading the engine's figures takes its lock, so that is done no more often than a scraper might.
+constexpr double kSecondsBetweenReadings = 0.02;
+
+// Streams that never end by themselves, each with its own prompt and seed.
+class Clients {
+ public:
+  Clients(const std::string& url, const Generator& engine, load::Route route, const RankHttpOptions& options)
+      : engine_(engine), endpoint_({.url = url}), replies_(options.streams) {
+    for (int32_t stream = 0; stream < options.streams; ++stream) {
+      const auto receive = [this, stream](std::string_view bytes) {
+        replies_[stream].push(bytes, load::now());
+      };
+      const auto finish = [this, stream](const load::HttpOutcome& outcome) {
+        const load::Reply reply = replies_[stream].finish(load::now());
+        ending_ = !outcome.is_ok()      ? endpoint_.describe(outcome)
+                  : reply.error.empty() ? reply.finish_reason
+                                        : reply.error;
+      };
+      const uint64_t seed = random_bits(static_cast<uint64_t>(route), stream);
+      endpoint_.transport().start(endpoint_.route_url(route), body(route, options.prompt_tokens, seed),
+                                  receive, finish);
+    }
+  }
+
+  // Reads the streams until the engine's figures are as wanted, and returns those.
+  EngineStats read_until(const auto& is_wanted) {
+    while (true) {
+      const double due = load::now() + kSecondsBetweenReadings;
+      while (load::now() < due) endpoint_.transport().poll(due - load::now());
+      if (ending_) throw Error(fmt::format("a stream ended before the timed steps did: {}", *ending_));
+      if (const EngineStats stats = engine_.stats(); is_wanted(stats)) return stats;
+    }
+  }
+
+  // Returns the seconds between the chunks that each stream has had since `start`.
+  std::vector<double> hang_up(double start) {
+    endpoint_.transport().abandon();
+    std::vector<double> gaps;
+    for (load::ReplyStream& stream : replies_) {
+      const std::vector<double> times = stream.finish(load::now()).chunk_times;
+      for (size_t index = 1; index < times.size(); ++index) {
+        if (times[index] >= start) gaps.push_back(times[index] - times[index - 1]);
+      }
+    }
+    return gaps;
+  }
+
+ private:
+  std::string body(load::Route route, int32_t prompt_tokens, uint64_t seed) const {
+    std::string prompt;
+    for (int32_t index = 0; index < prompt_tokens; ++index) {
+      prompt += static_cast<char>('a' + random_bits(seed, index) % 26);
+    }
+    const std::string input =
+        route == load::Route::kChat
+            ? fmt::format(R"("messages": [{{"role": "user", "content": "{}"}}])", prompt)
+            : fmt::format(R"("prompt": "{}")", prompt);
+    return fmt::format(R"({{{}, "stream": true, "ignore_eos": true, "seed": {}, "max_tokens": {}}})", input,
+                       seed >> 1, engine_.info().max_model_len - prompt_tokens - kTemplateTokens);
+  }
+
+  const Generator& engine_;
+  load::Endpoint endpoint_;
+  std::vector<load::ReplyStream> replies_;
+  std::optional<std::string> ending_;  // why a stream has ended
+};
+
+bench::ServedResult measure(const std::string& url, const Generator& engine, load::Route route,
+                            const RankHttpOptions& options, int32_t steps) {
+  Clients clients(url, engine, route, options);
+  // Every prompt has been read once all the streams run and some steps have gone by with none of one.
+  EngineStats last_change = engine.stats();
+  const int64_t earlier_preemptions = last_change.preemptions;
+  const EngineStats first = clients.read_until([&](const EngineStats& stats) {
+    if (stats.preemptions > earlier_preemptions) {
+      throw Error(fmt::format("the cache cannot hold {} streams; choose fewer --streams or --layers",
+                              options.streams));
+    }
+    if (stats.running < options.streams || stats.prompt_tokens != last_change.prompt_tokens)
+      last_change = stats;
+    return stats.steps >= last_change.steps + kSettlingSteps;
+  });
+  const double start = load::now();
+  const EngineStats last =
+      clients.read_until([&](const EngineStats& stats) { return stats.steps >= first.steps + steps; });
+  const double seconds = load::now() - start;
+  const std::vector<double> gaps = clients.hang_up(start);
+  clients.read_until([](const EngineStats& stats) { return stats.running + stats.waiting == 0; });
+
+  const int64_t timed = last.steps - first.steps;
+  const int64_t tokens = last.generated_tokens - first.generated_tokens;
+  if (last.preemptions > earlier_preemptions || last.prompt_tokens != first.prompt_tokens || gaps.empty()) {
+    throw Error(fmt::format("the {} streams did not all decode throughout: {} steps gave {} tokens",
+                            options.streams, timed, tokens));
+  }
+  const auto milliseconds_a_step = [&](double total) { return 1e3 * total / static_cast<double>(timed); };
+  return {.route = std::string(to_string(route)),
+          .streams = options.streams,
+          .prompt_tokens = options.prompt_tokens,
+          .steps = timed,
+          .tokens_per_step = static_cast<double>(tokens) / static_cast<double>(timed),
+          .busy_ms = milliseconds_a_step(last.busy_seconds - first.busy_seconds),
+          .idle_ms = milliseconds_a_step(last.idle_seconds - first.idle_seconds),
+          .wall_ms = milliseconds_a_step(seconds),
+          .chunk_gap_ms = 1e3 * bench::median(gaps)};
+}
+
+// Serves from a thread of its own while it exists.
+class Serving {
+ public:
+  Serving(HttpServer& server, Api& api)
+      : server_(server), thread_([&server, &api] {
+          server.run([&](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
+            api.handle(std::move(request), exchange);
+          });
+        }) {}
+  ~Serving() { server_.stop(); }
+
+  Serving(const Serving&) = delete;
+  Serving& operator=(const Serving&) = delete;
+
+ private:
+  HttpServer& server_;
+  std::jthread thread_;
+};
+
+}  // namespace
+
+void run_rank_http(const bench::RankOptions& options, const RankHttpOptions& http, std::ostream& out) {
+  const int32_t steps = options.steps.value_or(kUsualSteps);
+  model::ModelSource source = bench::rank_source(options);
+  source.snapshots = EngineOptions().prefix_caching;
+  source.config.context_length = http.prompt_tokens + kTemplateTokens + kMostOutputTokens;
+
+  HttpServer server({.port = 0});
+  const ServedModel model(bench::MadeUpTokenizer(source.config.vocab).folder(), "rank");
+  EngineGenerator engine(source, EngineOptions{.max_num_seqs = http.streams}, open_backend(options.backend));
+  Api api(model, engine, {});
+  const Serving serving(server, api);
+
+  bench::RankReport report = bench::empty_rank_report(options, source, engine.info().device);
+  for (const load::Route route : http.routes) {
+    const bench::ServedResult& result =
+        report.served.emplace_back(measure(server.url(), engine, route, http, steps));
+    log_info("{}: busy for {:.2f} ms of a step and idle for {:.3f}, which is {:.2f}%", result.route,
+             result.busy_ms, result.idle_ms, 100 * result.idle_share());
+  }
+  out << (options.json ? report.json() : report.table()) << std::flush;
+}
+
+}  // namespace causeway::cli
