@@ -24,8 +24,8 @@ constexpr int32_t kSequences = 64;
 constexpr int32_t kLongPrompt = 701;  // enough for a GPU to expand its latents, and ending inside a page
 
 // Of logits, as ||got - want|| / ||want||. Rounding the products and the cache to bfloat16 gives about 0.007
-// over a step and 0.015 in its worst row. A GPU also rounds sums, queries and attention weights, so it gets
-// three times that. One wrong expert of a layer gives 0.08 in the rows that choose it.
+// over a step and 0.011 in its worst row. A GPU also rounds sums, queries and attention weights, so it gets
+// three to four times that. One wrong expert of a layer gives 0.08 in the rows that choose it.
 constexpr double kStepLimit = 0.02;
 constexpr double kRowLimit = 0.045;
 // Two experts are a near tie if their weights are this close. At the last of 16 places among 896 that is
