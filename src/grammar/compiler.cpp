@@ -20,9 +20,10 @@ namespace xgrammar {
   throw std::runtime_error("XGrammar: " + message);
 }
 
+// Its messages quote tokens and schemas, and the log never holds a request's text.
 // NOLINTNEXTLINE(readability-identifier-naming)
-void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/, const std::string& message) {
-  causeway::log_debug("XGrammar: {}", message);
+void LogMessageImpl(const std::string& file, int line, int /*level*/, const std::string& /*message*/) {
+  causeway::log_debug("XGrammar has a message at {}:{}", file, line);
 }
 
 }  // namespace xgrammar
@@ -82,6 +83,7 @@ std::string key_of(const Rules& rules) {
   for (const Tool& tool : rules.tools) {
     add(tool.name);
     add_schema(tool.parameters);
+    key += tool.may_go_without ? '?' : '!';
   }
   return key;
 }

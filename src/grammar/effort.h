@@ -16,14 +16,17 @@ class Unenforceable : public Error {
 // every machine. A step is about a microsecond, or a hundred bytes.
 class Effort {
  public:
-  void spend(int64_t steps) {
-    spent_ += steps;
-    if (spent_ > kMaxSteps) throw Unenforceable("it is too large or has too many combinations");
-  }
-
- private:
   static constexpr int64_t kMaxSteps = 2'000'000;
 
+  void spend(int64_t steps) {
+    spent_ += steps;
+    if (is_exhausted()) throw Unenforceable("it is too large or has too many combinations");
+  }
+
+  int64_t spent() const { return spent_; }
+  bool is_exhausted() const { return spent_ > kMaxSteps; }
+
+ private:
   int64_t spent_ = 0;
 };
 

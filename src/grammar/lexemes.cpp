@@ -1,8 +1,8 @@
 #include "grammar/lexemes.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+
+#include "text/json_text.h"
 
 namespace causeway::grammar {
 namespace {
@@ -20,10 +20,7 @@ CharSet needing_escapes(Quoting quoting) {
 
 std::string escape_of(char letter, Quoting quoting) {
   if (quoting == Quoting::kAttribute) return letter == '&' ? "&amp;" : "&quot;";
-  constexpr std::string_view kShort = "\"\\\b\f\n\r\t";
-  const size_t found = kShort.find(letter);
-  if (found == std::string_view::npos) return fmt::format("\\u{:04x}", static_cast<int>(letter));
-  return {'\\', "\"\\bfnrt"[found]};
+  return escape_json({&letter, 1});
 }
 
 }  // namespace

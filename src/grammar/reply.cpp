@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <span>
 #include <utility>
 
 #include "grammar/values.h"
+#include "text/chatml_calls.h"
 
 namespace causeway::grammar {
 namespace {
@@ -12,7 +14,8 @@ namespace {
 // What every syntax's grammar is made from.
 class Writer {
  public:
-  Writer(const Rules& rules, const Vocabulary& vocabulary) : rules_(rules), vocabulary_(vocabulary) {}
+  Writer(const Rules& rules, const Vocabulary& vocabulary, Effort& effort)
+      : rules_(rules), vocabulary_(vocabulary), effort_(effort) {}
 
   EbnfText write() {
     const Symbol root =
@@ -133,10 +136,9 @@ class Writer {
   }
 
   Symbol chatml() {
-    constexpr std::string_view kCallBegin = "<tool_call>";
     const std::optional<TagPair>& call = vocabulary_.call;
     const Symbol call_begin = call ? token(call->begin) : literal(kCallBegin);
-    const Symbol calls = chatml_calls(call_begin, call ? token(call->end) : literal("</tool_call>"));
+    const Symbol calls = chatml_calls(call_begin, call ? token(call->end) : literal(kCallEnd));
 
     Symbol content = ebnf_.rule();
     const Symbol after_prose = ebnf_.rule({{}, {call_begin, calls}});
@@ -173,20 +175,61 @@ class Writer {
 
   const Rules& rules_;
   const Vocabulary& vocabulary_;
-  Effort effort_;
+  Effort& effort_;
   Ebnf ebnf_{effort_};
   Lexemes lexemes_{ebnf_, effort_};
   std::vector<std::pair<Symbol, std::string>> schemas_;  // each one's rule and param
   std::optional<Symbol> any_arguments_;
 };
 
+EbnfText write_strictly(const Rules& rules, const Vocabulary& vocabulary, Effort& effort) {
+  try {
+    return Writer(rules, vocabulary, effort).write();
+  } catch (const Unenforceable& problem) {
+    throw RequestError(fmt::format("cannot enforce the request's grammar: {}", problem.what()));
+  }
+}
+
+// Tries each tool alone, so that the time does not grow with the square of the refusals. Those that come
+// after several requests' worth of effort are dropped untried.
+void drop_refused_parameters(const std::vector<Tool*>& tools, Syntax syntax, const Vocabulary& vocabulary) {
+  int64_t steps_left = 4 * Effort::kMaxSteps;
+  for (Tool* tool : tools) {
+    if (steps_left < 0) {
+      tool->parameters.reset();
+      continue;
+    }
+    Effort effort;
+    try {
+      write_strictly({.syntax = syntax, .tools = {*tool}, .call_required = true}, vocabulary, effort);
+    } catch (const RequestError&) {
+      tool->parameters.reset();
+    }
+    steps_left -= effort.spent();
+  }
+}
+
 }  // namespace
 
 EbnfText write_reply(const Rules& rules, const Vocabulary& vocabulary) {
-  try {
-    return Writer(rules, vocabulary).write();
-  } catch (const Unenforceable& problem) {
-    throw RequestError(fmt::format("cannot enforce the request's grammar: {}", problem.what()));
+  Rules kept = rules;
+  for (bool has_tried_alone = false;; has_tried_alone = true) {
+    Effort effort;
+    try {
+      return write_strictly(kept, vocabulary, effort);
+    } catch (const RequestError&) {
+      std::vector<Tool*> lenient;
+      for (Tool& tool : kept.tools) {
+        if (tool.may_go_without && tool.parameters) lenient.push_back(&tool);
+      }
+      if (lenient.empty() || (has_tried_alone && !effort.is_exhausted())) throw;
+      if (has_tried_alone) {
+        // Together they are too large.
+        for (Tool* tool : std::span(lenient).subspan(lenient.size() / 2)) tool->parameters.reset();
+      } else {
+        drop_refused_parameters(lenient, kept.syntax, vocabulary);
+      }
+    }
   }
 }
 

@@ -28,6 +28,7 @@ struct Schema {
 struct Tool {
   std::string name;
   std::optional<Schema> parameters;  // without them, as for "strict": false, any arguments will do
+  bool may_go_without = false;       // parameters that cannot be enforced are then dropped, and not refused
 };
 
 struct Rules {

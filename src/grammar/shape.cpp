@@ -26,6 +26,11 @@ void settle_names(Shape& shape) {
   std::erase_if(shape.names, [&](std::string_view name) { return !seen.insert(name).second; });
 }
 
+bool has_reference(const Json& part) {
+  const Json* reference = member_of(part, "$ref");
+  return reference != nullptr && !reference->is_null();
+}
+
 void add_if_set(const Json* schema, AllOf& all) {
   if (schema != nullptr && !schema->is_null()) all.push_back(schema);
 }
@@ -88,8 +93,7 @@ AllOf Shapes::simplest(const AllOf& schema) const {
   std::set<const Json*> seen;
   AllOf simple;
   for (const Json* part : schema) {
-    for (int depth = 0; depth < kMaxDepth && member_of(*part, "$ref") != nullptr && assertions(*part) == 1;
-         ++depth) {
+    for (int depth = 0; depth < kMaxDepth && has_reference(*part) && assertions(*part) == 1; ++depth) {
       part = &document_.target_of(*part);
     }
     const bool always_holds = part->is_object() ? assertions(*part) == 0 : *part == true;
@@ -123,7 +127,7 @@ void Shapes::take_part(Draft& draft, std::vector<Draft>& drafts) {
 
   const std::span<const Json> all_of = branches(part, "allOf");
   for (size_t index = all_of.size(); index-- > 0;) draft.pending.push_back({&all_of[index], depth + 1});
-  if (member_of(part, "$ref") != nullptr) draft.pending.push_back({&document_.target_of(part), depth + 1});
+  if (has_reference(part)) draft.pending.push_back({&document_.target_of(part), depth + 1});
 
   std::vector<Draft> results;
   results.push_back(std::move(draft));

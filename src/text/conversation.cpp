@@ -1,6 +1,6 @@
 #include "text/conversation.h"
 
-#include <algorithm>
+#include <set>
 #include <utility>
 
 namespace causeway {
@@ -28,9 +28,9 @@ std::vector<const Tool*> Conversation::declared_tools() const {
 std::vector<const Tool*> Conversation::callable_tools() const {
   if (tool_choice == ToolChoice::kNone) return {};
   std::vector<const Tool*> callable = declared_tools();
-  std::erase_if(callable, [&](const Tool* tool) {
-    return !chosen_tools.empty() && std::ranges::count(chosen_tools, tool->name) == 0;
-  });
+  if (chosen_tools.empty()) return callable;
+  const std::set<std::string_view> chosen(chosen_tools.begin(), chosen_tools.end());
+  std::erase_if(callable, [&](const Tool* tool) { return !chosen.contains(tool->name); });
   return callable;
 }
 

@@ -45,6 +45,12 @@ TEST(Schemas, AllowTheirExamples) {
   }
 }
 
+TEST(Schemas, TakeANullKeywordForAnAbsentOne) {
+  const Rules rules = responding(R"({"type":"string","$ref":null,"enum":null,"anyOf":null})");
+  EXPECT_TRUE(k3().allows_reply(rules, R"("x")"));
+  EXPECT_FALSE(k3().allows_reply(rules, "1"));
+}
+
 TEST(Schemas, AreRefusedByKeyword) {
   for (const Json& item : read_cases("refused")) {
     EXPECT_THAT(refusal_of(responding(item["schema"].dump())),
@@ -60,6 +66,47 @@ TEST(Schemas, SayWhereTheKeywordIs) {
   EXPECT_THAT(
       refusal_of({.syntax = Syntax::kK3, .tools = {{"f", Schema{R"({"type":"array"})", "tools[0]"}}}}),
       HasSubstr("must be an object"));
+}
+
+// Whether K3 may call the tool with a string for its argument "n".
+bool takes_a_string(const Rules& rules, const std::string& tool) {
+  return k3().allows_reply(
+      rules, closing("response") + opening("tools") + opening("call tool=\"" + tool + "\"") +
+                 opening(R"(argument key="n" type="string")") + "x" + closing("argument") + closing("call"));
+}
+
+TEST(Schemas, ThatMayBeLeftOutAreDroppedOneByOne) {
+  const auto lenient = [](const char* name, const std::string& schema) {
+    return Tool{.name = name, .parameters = Schema{schema, name}, .may_go_without = true};
+  };
+  const std::string number = R"({"properties":{"n":{"type":"number"}}})";
+  Rules rules{.syntax = Syntax::kK3,
+              .tools = {lenient("unsupported", R"({"properties":{"n":{"type":"number","if":{}}}})"),
+                        lenient("kept", number),
+                        lenient("unsatisfiable", R"({"properties":{"n":false},"required":["n"]})"),
+                        {"strict", Schema{number, "strict"}}}};
+  EXPECT_TRUE(takes_a_string(rules, "unsupported"));
+  EXPECT_TRUE(takes_a_string(rules, "unsatisfiable"));
+  EXPECT_FALSE(takes_a_string(rules, "kept"));
+  EXPECT_FALSE(takes_a_string(rules, "strict"));
+
+  rules.tools[2].may_go_without = false;
+  EXPECT_THAT(refusal_of(rules), HasSubstr("unsatisfiable: cannot enforce"));
+}
+
+TEST(Schemas, ThatMayBeLeftOutAreDroppedFromTheEndIfTogetherTooLarge) {
+  // Each costs over half of a request's effort, in combinations that all come to nothing.
+  std::string choices;
+  for (int index = 0; index < 13; ++index) choices += R"({"anyOf":[{},{}]},)";
+  const std::string schema =
+      R"({"properties":{"n":{"anyOf":[{"type":"number"},{"allOf":[)" + choices + "false]}]}}}";
+  Rules rules{.syntax = Syntax::kK3,
+              .tools = {{"first", Schema{schema, "first"}}, {"second", Schema{schema, "second"}}}};
+  EXPECT_THAT(refusal_of(rules), HasSubstr("too many combinations"));
+
+  for (Tool& tool : rules.tools) tool.may_go_without = true;
+  EXPECT_FALSE(takes_a_string(rules, "first"));
+  EXPECT_TRUE(takes_a_string(rules, "second"));
 }
 
 TEST(Schemas, AreRefusedIfNothingSatisfiesThem) {
