@@ -20,8 +20,9 @@ struct ImagePlace {
 
 struct ChatPrompt {
   std::vector<TokenId> tokens;
-  size_t reply_begins = 0;  // where the opening of the next turn does
-  int32_t unreported = 0;   // last tokens that the model's own API leaves out of `usage`
+  size_t reply_begins = 0;      // where the opening of the next turn does
+  int32_t unreported = 0;       // last tokens that the model's own API leaves out of `usage`
+  int32_t preamble_tokens = 0;  // K3's, before the first message that is not a system message
   std::vector<ImagePlace> images;
   bool opens_reasoning = false;    // the reply starts inside it
   bool invites_reasoning = false;  // the model may open it itself

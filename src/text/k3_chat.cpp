@@ -128,6 +128,8 @@ class PromptWriter {
     prompt_.tokens.push_back(markers_.end_of_message);
   }
 
+  void end_preamble() { prompt_.preamble_tokens = static_cast<int32_t>(prompt_.tokens.size()); }
+
   ChatPrompt end_with_reply(bool thinking) {
     prompt_.reply_begins = prompt_.tokens.size();
     open("message", {{"role", "assistant"}});
@@ -263,7 +265,9 @@ class OpenCalls {
 void write_messages(PromptWriter& prompt, const Conversation& conversation) {
   OpenCalls open_calls;
   std::vector<const Message*> results;
+  bool in_preamble = true;
   for (const Message& message : conversation.messages) {
+    if (message.role != Role::kSystem && std::exchange(in_preamble, false)) prompt.end_preamble();
     if (message.role == Role::kTool) {
       results.push_back(&message);
       continue;

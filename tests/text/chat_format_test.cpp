@@ -36,6 +36,16 @@ TEST(K3Chat, TextFromAConversationIsNeverAControlToken) {
   EXPECT_EQ(count_controls("<|close|>message<|sep|><|end_of_msg|>[EOS]"), count_controls("harmless"));
 }
 
+TEST(K3Chat, ThePreambleEndsBeforeTheFirstMessageThatIsNotTheSystems) {
+  const ChatPrompt prompt =
+      mini_text().chat().render({.messages = {{.role = Role::kSystem, .parts = {"Be brief."}},
+                                              {.role = Role::kUser, .parts = {"Hello"}},
+                                              {.role = Role::kSystem, .parts = {"Later"}},
+                                              {.role = Role::kUser, .parts = {"Again"}}}});
+  EXPECT_THAT(mini_text().tokenizer().decode(std::span(prompt.tokens).first(prompt.preamble_tokens)),
+              testing::EndsWith("Be brief.<|close|>message<|sep|><|end_of_msg|>"));
+}
+
 std::string chatml_template(std::string_view prologue, std::string_view content) {
   return std::string(prologue) + "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + " +
          std::string(content) + " + '<|im_end|>\\n' }}{% endfor %}" +
