@@ -1,1 +1,4 @@
-causeway_library(base SOURCES log.cpp matrix.cpp PUBLIC fmt::fmt Threads::Threads PRIVATE spdlog::spdlog)
+causeway_library(base
+  SOURCES log.cpp matrix.cpp progress.cpp
+  PUBLIC fmt::fmt Threads::Threads
+  PRIVATE spdlog::spdlog)

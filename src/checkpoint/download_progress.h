@@ -5,9 +5,11 @@
 #include <mutex>
 #include <string>
 
+#include "base/progress.h"
+
 namespace causeway {
 
-// Reports a download on standard error: a bar on a terminal, and elsewhere a log line now and then.
+// Reports a download's bytes, rate and time left.
 class DownloadProgress {
  public:
   DownloadProgress(int64_t total_bytes, int64_t done_bytes, bool visible);
@@ -23,17 +25,15 @@ class DownloadProgress {
 
   double fraction() const;
   std::string figures() const;
-  void draw_bar() const;
 
   const int64_t total_;
   const int64_t done_at_start_;
   const bool visible_;
-  const bool on_terminal_;
   const Clock::time_point start_ = Clock::now();
 
   std::mutex mutex_;
   int64_t done_;
-  Clock::time_point last_report_ = start_;
+  Progress progress_{"downloading"};
 };
 
 }  // namespace causeway

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <fstream>
+#include <iterator>
 #include <system_error>
 #include <utility>
 
@@ -40,6 +42,15 @@ std::string utf8_from_utf16(std::string_view bytes, bool little_endian) {
     append_utf8(text, code);
   }
   return text;
+}
+
+std::string as_text(const std::filesystem::path& path, std::string bytes) {
+  refuse_lfs_pointer(path, bytes);
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
+    return utf8_from_utf16(std::string_view(bytes).substr(2), bytes[0] == '\xff');
+  }
+  if (bytes.starts_with("\xef\xbb\xbf")) bytes.erase(0, 3);
+  return bytes;
 }
 
 }  // namespace
@@ -88,14 +99,18 @@ void File::fail(std::string_view action) const {
 
 std::string read_text_file(const std::filesystem::path& path) {
   const File file(path, O_RDONLY);
-  std::string text(file.size(), '\0');
-  text.resize(file.read(0, text).size());
-  refuse_lfs_pointer(path, text);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    return utf8_from_utf16(std::string_view(text).substr(2), text[0] == '\xff');
-  }
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  return text;
+  std::string bytes(file.size(), '\0');
+  bytes.resize(file.read(0, bytes).size());
+  return as_text(path, std::move(bytes));
+}
+
+std::string read_text_input(const std::filesystem::path& path) {
+  std::error_code absent;
+  if (!std::filesystem::is_fifo(path, absent)) return read_text_file(path);
+  std::ifstream pipe(path, std::ios::binary);
+  if (!pipe)
+    throw Error(fmt::format("cannot open {}: {}", path.string(), std::generic_category().message(errno)));
+  return as_text(path, {std::istreambuf_iterator<char>(pipe), {}});
 }
 
 std::vector<std::string> list_folder(const std::filesystem::path& folder) {

@@ -37,6 +37,9 @@ class File {
 // Refuses a Git LFS pointer.
 std::string read_text_file(const std::filesystem::path& path);
 
+// The same for a file that the user named, which may also be a pipe, such as /dev/stdin or <(zcat FILE).
+std::string read_text_input(const std::filesystem::path& path);
+
 // The names of a folder's entries, in no order.
 std::vector<std::string> list_folder(const std::filesystem::path& folder);
 

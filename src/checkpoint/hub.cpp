@@ -21,9 +21,9 @@ namespace fs = std::filesystem;
 constexpr std::string_view kConfigFile = "config.json";
 
 // Fetched where the model has them.
-constexpr std::string_view kCompanionFiles[] = {
-    "generation_config.json", "preprocessor_config.json", "tokenizer.json",      "tokenizer_config.json",
-    "tiktoken.model",         "special_tokens_map.json",  "chat_template.jinja", "chat_template.json"};
+constexpr std::string_view kCompanionFiles[] = {"generation_config.json", "preprocessor_config.json",
+                                                "tokenizer.json",         "tokenizer_config.json",
+                                                "tiktoken.model",         "chat_template.jinja"};
 
 struct HubModel {
   std::string id;

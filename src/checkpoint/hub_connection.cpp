@@ -1,13 +1,12 @@
 #include "checkpoint/hub_connection.h"
 
-#include <curl/curl.h>
-
 #include <algorithm>
 #include <cctype>
 #include <exception>
 #include <thread>
 
 #include "base/log.h"
+#include "checkpoint/curl_setup.h"
 
 namespace causeway {
 namespace {
@@ -92,13 +91,6 @@ std::string next_page(std::string_view links) {
   return std::string(links.substr(begin, links.find('>', begin) - begin));
 }
 
-CURL* new_handle() {
-  static const CURLcode initialised = curl_global_init(CURL_GLOBAL_DEFAULT);
-  CURL* handle = initialised == CURLE_OK ? curl_easy_init() : nullptr;
-  if (handle == nullptr) throw Error("cannot initialise libcurl");
-  return handle;
-}
-
 }  // namespace
 
 void TransientError::wait_to_retry(int failures) const {
@@ -109,8 +101,7 @@ void TransientError::wait_to_retry(int failures) const {
   std::this_thread::sleep_for(delay);
 }
 
-HubConnection::HubConnection(const HubSettings& settings)
-    : settings_(settings), handle_(new_handle(), curl_easy_cleanup) {}
+HubConnection::HubConnection(const HubSettings& settings) : settings_(settings), handle_(new_curl_handle()) {}
 
 std::string HubConnection::get(const HubRequest& request) {
   CURL* handle = handle_.get();
@@ -120,10 +111,8 @@ std::string HubConnection::get(const HubRequest& request) {
 
   curl_easy_reset(handle);  // keeps open connections
   curl_easy_setopt(handle, CURLOPT_URL, request.url.c_str());
-  curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR, "http,https");
+  set_common_options(handle);
   curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
-  curl_easy_setopt(handle, CURLOPT_USERAGENT, "causeway");
-  curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, timeout);
   curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, timeout);
@@ -132,8 +121,6 @@ std::string HubConnection::get(const HubRequest& request) {
   curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
   curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer);
   if (request.offset > 0) curl_easy_setopt(handle, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
-  if (settings_.ca_file) curl_easy_setopt(handle, CURLOPT_CAINFO, settings_.ca_file->c_str());
-  if (settings_.ca_folder) curl_easy_setopt(handle, CURLOPT_CAPATH, settings_.ca_folder->c_str());
   // libcurl drops credentials when a redirect changes the host, the port or the scheme.
   if (!settings_.token.empty() && request.url.starts_with(settings_.endpoint + "/")) {
     curl_easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);

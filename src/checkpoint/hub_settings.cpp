@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
-#include <cstdlib>
 #include <initializer_list>
 
 #include "base/error.h"
+#include "checkpoint/environment.h"
 #include "checkpoint/file.h"
 
 namespace causeway {
@@ -18,30 +18,21 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The first of these variables that is set and not blank.
-std::optional<std::string> variable(std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && !trim_blanks(value).empty()) return std::string(trim_blanks(value));
-  }
-  return std::nullopt;
-}
-
 bool is_on(std::initializer_list<const char*> names) {
-  std::string value = variable(names).value_or("");
+  std::string value = first_variable(names).value_or("");
   for (char& letter : value) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   return value == "1" || value == "ON" || value == "YES" || value == "TRUE";
 }
 
 fs::path path_variable(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::optional<std::string> value = variable(names);
+  const std::optional<std::string> value = first_variable(names);
   return value ? expand_home(*value) : fallback;
 }
 
 std::chrono::seconds timeout_variable(const char* name) {
   constexpr int64_t kDefault = 10;
   constexpr int64_t kLongest = 3600;  // libcurl refuses the huge values that people set to mean "never"
-  const std::string text = variable({name}).value_or("0");
+  const std::string text = first_variable({name}).value_or("0");
   int64_t seconds = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
   if (error != std::errc() || end != text.data() + text.size() || seconds < 0) {
@@ -51,14 +42,14 @@ std::chrono::seconds timeout_variable(const char* name) {
 }
 
 fs::path home_folder() {
-  if (const std::optional<std::string> home = variable({"HOME"})) return *home;
+  if (const std::optional<std::string> home = first_variable({"HOME"})) return *home;
   const passwd* user = getpwuid(getuid());
   return user != nullptr ? user->pw_dir : "/";
 }
 
 std::string find_token(const fs::path& hub_home) {
   if (is_on({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return "";
-  std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}).value_or("");
+  std::string token = first_variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}).value_or("");
   const fs::path file = path_variable({"HF_TOKEN_PATH"}, hub_home / "token");
   if (token.empty() && access(file.c_str(), R_OK) == 0) token = trim_blanks(read_text_file(file));
   if (token.find_first_of("\r\n") != std::string::npos) {
@@ -67,22 +58,12 @@ std::string find_token(const fs::path& hub_home) {
   return token;
 }
 
-// libcurl's own default lies in the build environment, and lacks the authorities that a site has added.
-std::optional<std::string> find_ca_file() {
-  if (auto file = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"})) return file;
-  for (const char* bundle :
-       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
-    if (access(bundle, R_OK) == 0) return bundle;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 HubSettings HubSettings::from_environment() {
   const fs::path user_cache = path_variable({"XDG_CACHE_HOME"}, home_folder() / ".cache");
   const fs::path hub_home = path_variable({"HF_HOME"}, user_cache / "huggingface");
-  std::string endpoint = variable({"HF_ENDPOINT"}).value_or("https://huggingface.co");
+  std::string endpoint = first_variable({"HF_ENDPOINT"}).value_or("https://huggingface.co");
   while (endpoint.ends_with('/')) endpoint.pop_back();
   return {.endpoint = endpoint,
           .token = find_token(hub_home),
@@ -91,9 +72,7 @@ HubSettings HubSettings::from_environment() {
           .show_progress = !is_on({"HF_HUB_DISABLE_PROGRESS_BARS"}),
           .use_symlinks = !is_on({"HF_HUB_DISABLE_SYMLINKS"}),
           .listing_timeout = timeout_variable("HF_HUB_ETAG_TIMEOUT"),
-          .download_timeout = timeout_variable("HF_HUB_DOWNLOAD_TIMEOUT"),
-          .ca_file = find_ca_file(),
-          .ca_folder = variable({"SSL_CERT_DIR"})};
+          .download_timeout = timeout_variable("HF_HUB_DOWNLOAD_TIMEOUT")};
 }
 
 fs::path expand_home(std::string_view path) {

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -20,8 +19,6 @@ struct HubSettings {
   bool use_symlinks = true;
   std::chrono::seconds listing_timeout{};   // the longest silence while listing a repository
   std::chrono::seconds download_timeout{};  // the longest silence while downloading a file
-  std::optional<std::string> ca_file;
-  std::optional<std::string> ca_folder;
 };
 
 // Replaces a leading "~/", which reaches us unexpanded from quoted arguments and environment files.

@@ -200,7 +200,12 @@ void add_bench_quality(CLI::App& parent) {
   command.add_option("--other-header", options.endpoints[1].headers, "--header, for the second of two URLs")
       ->allow_extra_args(false);
   command.add_option("--texts", options.text_files, "Plain text, or CSV or JSON Lines with a text column")
-      ->type_name("FILE");
+      ->type_name("FILE")
+      ->check([](const std::string& file) {
+        return file.find("://") == std::string::npos
+                   ? ""
+                   : "it takes several files, so put the servers' URLs before it";
+      });
   command.add_option("--max-text-bytes", options.max_text_bytes, "Longer texts are cut into parts")
       ->check(between(16, 1e9))
       ->capture_default_str();

@@ -5,10 +5,20 @@
 
 namespace causeway::cli {
 
-const CLI::Validator kPositive = CLI::Range(1, std::numeric_limits<int32_t>::max()).description("");
+const CLI::Validator kPositive = whole_between(1, std::numeric_limits<int32_t>::max());
 
 const CLI::Validator kNotEmpty(
     [](const std::string& text) { return text.empty() ? "must not be empty" : ""; }, "");
+
+CLI::Validator whole_between(int32_t least, int32_t most) { return CLI::Range(least, most).description(""); }
+
+void add_draft_tokens(CLI::App& command, std::optional<int32_t>& tokens) {
+  std::vector<std::pair<std::string, std::optional<int32_t>>> lengths{{"auto", std::nullopt}};
+  for (int32_t count = 1; count <= ops::kMaxDraftTokens; ++count)
+    lengths.emplace_back(std::to_string(count), count);
+  add_choice(command, "--draft-tokens", tokens, lengths,
+             "Drafted tokens to check in a round; auto checks as many as pay");
+}
 
 CLI::App& add_command(CLI::App& parent, const std::string& name, const std::string& help,
                       LogLevel default_level, std::function<void()> run) {
@@ -39,7 +49,7 @@ void add_backend_flags(CLI::App& command, BackendOptions& options) {
   add_choice(command, "--kernels", options.portable_kernels, {{"auto", false}, {"portable", true}},
              "portable uses no vendor library or tuned GPU kernel");
   command.add_option("--threads", options.threads, "CPU threads; by default one for each core")
-      ->check(CLI::Range(1, 4096).description(""));
+      ->check(whole_between(1, 4096));
 }
 
 }  // namespace causeway::cli

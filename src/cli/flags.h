@@ -22,6 +22,9 @@ namespace causeway::cli {
 extern const CLI::Validator kPositive;
 extern const CLI::Validator kNotEmpty;
 
+CLI::Validator whole_between(int32_t least, int32_t most);
+inline CLI::Validator rank_count() { return whole_between(1, 1024); }
+
 // A flag that takes one of a few names. The first is the default.
 template <typename T>
 CLI::Option* add_choice(CLI::App& command, const std::string& flag, T& value,
@@ -59,6 +62,20 @@ void add_size(CLI::App& command, const std::string& flag, std::optional<T>& valu
   };
   command.add_option_function<std::string>(flag, read, help)->type_name("N");
 }
+
+// `Size` is an integer, or an optional one.
+template <typename Size>
+void add_layout_sizes(CLI::App& command, Size& tensor, Size& pipeline, Size& context) {
+  command.add_option("--tensor-parallel-size,--tp", tensor, "Ranks that share each layer")
+      ->check(rank_count());
+  command.add_option("--pipeline-parallel-size,--pp", pipeline, "Stages of layers")->check(rank_count());
+  command
+      .add_option("--decode-context-parallel-size,--dcp", context,
+                  "Ranks of a stage that share out one MLA cache")
+      ->check(rank_count());
+}
+
+void add_draft_tokens(CLI::App& command, std::optional<int32_t>& tokens);
 
 // Calls `run` once the flags are read, with the log at the level asked for.
 CLI::App& add_command(CLI::App& parent, const std::string& name, const std::string& help,

@@ -70,6 +70,7 @@ int run(int argc, char** argv) {
     report(fmt::format("{} (see --help)", error.what()));
     return kBadUsage;
   }
+  if (!std::cout.flush()) throw Error("cannot write the result to standard output");
   if (!app.get_subcommands().empty()) return 0;
   std::cerr << app.help();
   return kBadUsage;

@@ -31,9 +31,9 @@ void add_server_flags(CLI::App& command, plan::PlanOptions& options) {
              {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8_e4m3", true}, {"fp8", true}},
              "fp8 halves the MLA cache");
   command.add_option("--max-num-seqs", server.max_num_seqs, "Sequences that run together")
-      ->check(CLI::Range(1, 8192).description(""));
+      ->check(whole_between(1, 8192));
   command.add_option("--max-num-batched-tokens", server.max_num_batched_tokens, "Tokens in one step")
-      ->check(CLI::Range(1, 1 << 17).description(""));
+      ->check(whole_between(1, 1 << 17));
   command
       .add_option("--gpu-memory-utilization", server.gpu_memory_utilization,
                   "The share of a GPU's memory to use; by default as the engine does")
@@ -43,10 +43,7 @@ void add_server_flags(CLI::App& command, plan::PlanOptions& options) {
                   "Speculate with Kimi K3's DSpark draft, with n-grams, or with a folder's")
       ->type_name("dspark|ngram|DIR")
       ->check(kNotEmpty);
-  std::vector<std::pair<std::string, std::optional<int32_t>>> lengths{{"auto", std::nullopt}};
-  for (int32_t tokens = 1; tokens <= ops::kMaxDraftTokens; ++tokens)
-    lengths.emplace_back(std::to_string(tokens), tokens);
-  add_choice(command, "--draft-tokens", options.draft_tokens, lengths, "Drafted tokens to check in a round");
+  add_draft_tokens(command, options.draft_tokens);
   command
       .add_option("--accept-len", options.accept_length,
                   "Tokens that a round commits if it checks all its drafts; by default 3 of 8")
@@ -54,27 +51,19 @@ void add_server_flags(CLI::App& command, plan::PlanOptions& options) {
 }
 
 void add_hardware_flags(CLI::App& command, plan::PlanOptions& options) {
-  const CLI::Validator ranks = CLI::Range(1, 1024).description("");
   command.option_defaults()->group("Hardware");
   add_list(command, "--gpu", options.cards, "The card, or the cards to search; by default all")
       ->type_name("NAME,...");
   command
       .add_option("--gpus", options.layout.gpus,
                   "How many; with one --gpu, this or --tp fixes the deployment")
-      ->check(ranks);
-  command.add_option("--tp,--tensor-parallel-size", options.layout.tensor, "Ranks that share each layer")
-      ->check(ranks);
-  command.add_option("--pp,--pipeline-parallel-size", options.layout.pipeline, "Stages of layers")
-      ->check(ranks);
-  command
-      .add_option("--dcp,--decode-context-parallel-size", options.layout.context,
-                  "Ranks of a stage that share out one MLA cache")
-      ->check(ranks);
+      ->check(rank_count());
+  add_layout_sizes(command, options.layout.tensor, options.layout.pipeline, options.layout.context);
   command
       .add_option_function<int32_t>(
           "--ep", [&options](int32_t size) { options.server.expert_parallel = size > 1; },
           "A peer's expert parallelism, over the ranks of --tp")
-      ->check(ranks);
+      ->check(rank_count());
   command
       .add_option("--network-gbps", options.network_gbps,
                   "Gigabits a second for each GPU between machines; by default 400")
@@ -84,7 +73,7 @@ void add_hardware_flags(CLI::App& command, plan::PlanOptions& options) {
 }
 
 void add_load_flags(CLI::App& command, plan::PlanOptions& options) {
-  const CLI::Validator tokens = CLI::Range(1, 1 << 24).description("");
+  const CLI::Validator tokens = whole_between(1, 1 << 24);
   const auto given = [&options](const std::string& /*text*/) { options.has_lengths = true; };
   plan::Workload& workload = options.workload;
   command.option_defaults()->group("Load");
@@ -97,18 +86,18 @@ void add_load_flags(CLI::App& command, plan::PlanOptions& options) {
       ->each(given)
       ->capture_default_str();
   command.add_option("--cached-len", workload.cached_len, "Tokens of each prompt that the prefix cache has")
-      ->check(CLI::Range(0, 1 << 24).description(""));
+      ->check(whole_between(0, 1 << 24));
   CLI::Option* users = command
                            .add_option("--concurrency", options.demand.users,
                                        "Users in all; by default as many as the objective allows")
-                           ->check(CLI::Range(1, 100000).description(""));
+                           ->check(whole_between(1, 100000));
   command
       .add_option("--rate", options.demand.requests_per_second,
                   "Requests a second in all, for which replicas are added")
       ->check(between(0.001, 1e5))
       ->excludes(users);
   command.add_option("--requests-per-user", workload.requests_per_user, "The length of a simulated run")
-      ->check(CLI::Range(1, 64).description(""))
+      ->check(whole_between(1, 64))
       ->capture_default_str();
   add_slo(command, workload.slo);
   command

@@ -10,15 +10,7 @@ namespace causeway::cli {
 namespace {
 
 void add_layout_flags(CLI::App& command, EngineOptions& engine) {
-  const CLI::Validator ranks = CLI::Range(1, 1024).description("");
-  command.add_option("--tensor-parallel-size", engine.layout.tensor, "Ranks that share each layer (-tp)")
-      ->check(ranks);
-  command.add_option("--pipeline-parallel-size", engine.layout.pipeline, "Stages of layers (-pp)")
-      ->check(ranks);
-  command
-      .add_option("--decode-context-parallel-size", engine.layout.context,
-                  "Ranks of a stage that share out one MLA cache (-dcp)")
-      ->check(ranks);
+  add_layout_sizes(command, engine.layout.tensor, engine.layout.pipeline, engine.layout.context);
   command.add_option("--pipeline-layers", engine.stage_layers, "The layers in each stage, such as 47,46")
       ->delimiter(',')
       ->allow_extra_args(false)
@@ -35,14 +27,9 @@ void add_draft_flags(CLI::App& command, ModelChoice& model) {
                   "Speculate with a DSpark model (a folder or a Hugging Face id), or with ngram")
       ->type_name("MODEL|ngram")
       ->check(kNotEmpty);
-  std::vector<std::pair<std::string, std::optional<int32_t>>> lengths{{"auto", std::nullopt}};
-  for (int32_t tokens = 1; tokens <= ops::kMaxDraftTokens; ++tokens) {
-    lengths.emplace_back(std::to_string(tokens), tokens);
-  }
-  add_choice(command, "--draft-tokens", draft.tokens, lengths,
-             "Drafted tokens to check in a round; auto checks as many as pay");
+  add_draft_tokens(command, draft.tokens);
   command.add_option("--draft-window", draft.window, "The latest positions that a draft model attends to")
-      ->check(CLI::Range(1, 1 << 20).description(""))
+      ->check(whole_between(1, 1 << 20))
       ->capture_default_str();
 }
 
@@ -100,7 +87,7 @@ void add_serve(CLI::App& app) {
       ->check(kNotEmpty)
       ->capture_default_str();
   command.add_option("--port", options.http.port, "The port; 0 takes any free one")
-      ->check(CLI::Range(0, 65535).description(""))
+      ->check(whole_between(0, 65535))
       ->capture_default_str();
   command
       .add_option("--served-model-name", options.served_model_name,

@@ -1,27 +1,16 @@
 #include "image/remote.h"
 
-#include <curl/curl.h>
 #include <fmt/format.h>
 #include <strings.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
 #include <new>
 
 #include "base/error.h"
+#include "checkpoint/curl_setup.h"
 
 namespace causeway::image {
 namespace {
-
-using Url = std::unique_ptr<CURLU, decltype(&curl_url_cleanup)>;
-
-std::string part_of(const Url& url, CURLUPart which) {
-  char* part = nullptr;
-  if (curl_url_get(url.get(), which, &part, 0) != CURLUE_OK) return {};
-  const std::unique_ptr<char, decltype(&curl_free)> owned(part, curl_free);
-  return part;
-}
 
 bool is_in_domain(const std::string& host, const std::string& domain) {
   if (!domain.starts_with("*.")) return strcasecmp(host.c_str(), domain.c_str()) == 0;
@@ -30,9 +19,8 @@ bool is_in_domain(const std::string& host, const std::string& domain) {
 }
 
 // The transfer is given this parsed URL, so the host that was checked is the one that is reached.
-Url checked_url(const std::string& text, const std::vector<std::string>& allowed_domains) {
-  Url url(curl_url(), curl_url_cleanup);
-  if (!url) throw std::bad_alloc();
+CurlUrl checked_url(const std::string& text, const std::vector<std::string>& allowed_domains) {
+  CurlUrl url = new_curl_url();
   const bool parses = curl_url_set(url.get(), CURLUPART_URL, text.c_str(), 0) == CURLUE_OK;
   const std::string scheme = parses ? part_of(url, CURLUPART_SCHEME) : "";
   if (scheme != "http" && scheme != "https") {
@@ -66,19 +54,16 @@ size_t on_body(char* data, size_t /*one*/, size_t size, void* context) {
   return size;
 }
 
-Answer get(const Url& url, int64_t max_bytes, std::chrono::milliseconds time) {
-  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> transfer(curl_easy_init(), curl_easy_cleanup);
+Answer get(const CurlUrl& url, int64_t max_bytes, std::chrono::milliseconds time) {
+  const CurlHandle transfer = new_curl_handle();
   CURL* handle = transfer.get();
-  if (handle == nullptr) throw std::bad_alloc();
   Answer answer{.max_bytes = max_bytes};
   curl_easy_setopt(handle, CURLOPT_CURLU, url.get());
-  curl_easy_setopt(handle, CURLOPT_USERAGENT, "causeway");
-  curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
+  set_common_options(handle);
   curl_easy_setopt(handle, CURLOPT_TIMEOUT_MS, std::max<long>(1, time.count()));
   curl_easy_setopt(handle, CURLOPT_MAXFILESIZE_LARGE, curl_off_t{max_bytes});
   curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
   curl_easy_setopt(handle, CURLOPT_WRITEDATA, &answer);
-  if (const char* trusted = std::getenv("SSL_CERT_FILE")) curl_easy_setopt(handle, CURLOPT_CAINFO, trusted);
 
   const CURLcode code = curl_easy_perform(handle);
   if (code == CURLE_FILESIZE_EXCEEDED || code == CURLE_WRITE_ERROR) {
@@ -103,7 +88,7 @@ std::string download(std::string_view url, const std::vector<std::string>& allow
   const Clock::time_point deadline = Clock::now() + limits.time;
   std::string next(url);
   for (int32_t redirects = 0; redirects <= limits.redirects; ++redirects) {
-    const Url checked = checked_url(next, allowed_domains);
+    const CurlUrl checked = checked_url(next, allowed_domains);
     Answer answer = get(checked, limits.bytes,
                         std::chrono::duration_cast<std::chrono::milliseconds>(deadline - Clock::now()));
     if (answer.status == 200) return std::move(answer.body);

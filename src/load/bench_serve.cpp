@@ -22,6 +22,7 @@
 #include "load/interrupt.h"
 #include "load/load_search.h"
 #include "load/power.h"
+#include "load/prose.h"
 #include "load/result_file.h"
 #include "load/serve_report.h"
 #include "report/output_file.h"
@@ -156,7 +157,7 @@ Counting choose_counting(const ServeOptions& options, const Dialect& dialect) {
 PromptStyle measure_style(const ServeOptions& options, const Dialect& dialect, const Counting& counting) {
   PromptStyle style{.route = dialect.route(), .vocab_size = options.vocab_size};
   if (style.vocab_size) return style;
-  const std::string corpus = options.corpus.empty() ? "" : to_valid_utf8(read_text_file(options.corpus));
+  const std::string corpus = options.corpus.empty() ? "" : to_valid_utf8(read_prose(options.corpus));
   if (!options.corpus.empty() && is_blank(corpus)) throw Error(fmt::format("{} is empty", options.corpus));
   style.vocabulary = measure_vocabulary(counting.prompts, corpus);
   if (const std::optional<int64_t> tokens = dialect.prompt_tokens(style.vocabulary.words.front())) {

@@ -10,11 +10,11 @@
 #include <memory>
 #include <utility>
 
+#include "base/progress.h"
 #include "base/random.h"
 #include "load/figures.h"
 #include "load/findings.h"
 #include "load/interrupt.h"
-#include "report/progress.h"
 #include "text/utf8.h"
 
 namespace causeway::load {
@@ -48,7 +48,7 @@ class Driver {
 
   Level run() {
     Transport& transport = target_.endpoint.transport();
-    report::Progress progress(schedule_.name);
+    Progress progress(schedule_.name);
     prepare_arrival();
     start_ = now();
     const double cpu_at_start = thread_seconds();
@@ -208,7 +208,7 @@ class Driver {
     }
   }
 
-  void show(report::Progress& progress) const {
+  void show(Progress& progress) const {
     const double by_count =
         static_cast<double>(begun_ - under_way_) / static_cast<double>(schedule_.conversations);
     progress.update(std::max(by_count, clock() / schedule_.duration.value_or(kNever)),

@@ -1,11 +1,9 @@
 #include "load/endpoint.h"
 
-#include <curl/curl.h>
 #include <fmt/format.h>
 
-#include <memory>
-
 #include "base/error.h"
+#include "checkpoint/curl_setup.h"
 #include "checkpoint/file.h"
 #include "load/reply_stream.h"
 #include "report/table.h"
@@ -27,13 +25,6 @@ std::vector<std::string> headers_of(const EndpointOptions& options) {
   return headers;
 }
 
-std::string part_of(CURLU* url, CURLUPart part) {
-  char* text = nullptr;
-  if (curl_url_get(url, part, &text, 0) != CURLUE_OK) return "";
-  const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
-  return text;
-}
-
 bool remove_suffix(std::string& text, std::string_view suffix) {
   if (!text.ends_with(suffix)) return false;
   text.resize(text.size() - suffix.size());
@@ -45,26 +36,26 @@ bool remove_suffix(std::string& text, std::string_view suffix) {
 std::string_view to_string(Route route) { return route == Route::kChat ? "chat" : "completions"; }
 
 Endpoint::Endpoint(const EndpointOptions& options) : transport_(headers_of(options), options.timeout) {
-  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
+  const CurlUrl url = new_curl_url();
   const std::string text = fmt::format("{}{}", options.url.find("://") == std::string::npos ? "http://" : "",
                                        trim_blanks(options.url));
   const CURLUcode code = curl_url_set(url.get(), CURLUPART_URL, text.c_str(), 0);
   if (code != CURLUE_OK) throw Error(fmt::format("the URL is not valid: {}", curl_url_strerror(code)));
-  const std::string scheme = part_of(url.get(), CURLUPART_SCHEME);
+  const std::string scheme = part_of(url, CURLUPART_SCHEME);
   if (scheme != "http" && scheme != "https") throw Error("the URL must start with http:// or https://");
-  if (!part_of(url.get(), CURLUPART_USER).empty() || !part_of(url.get(), CURLUPART_PASSWORD).empty()) {
+  if (!part_of(url, CURLUPART_USER).empty() || !part_of(url, CURLUPART_PASSWORD).empty()) {
     throw Error("the URL holds a name or password, which would be stored; use --api-key or --header");
   }
 
-  std::string path = part_of(url.get(), CURLUPART_PATH);
+  std::string path = part_of(url, CURLUPART_PATH);
   remove_suffix(path, "/");
   if (remove_suffix(path, "/completions")) {
     route_in_url_ = remove_suffix(path, "/chat") ? Route::kChat : Route::kCompletions;
   } else if (path.empty()) {
     path = "/v1";
   }
-  const std::string host = part_of(url.get(), CURLUPART_HOST);
-  const std::string port = part_of(url.get(), CURLUPART_PORT);
+  const std::string host = part_of(url, CURLUPART_HOST);
+  const std::string port = part_of(url, CURLUPART_PORT);
   base_ = fmt::format("{}://{}{}{}{}", scheme, host, port.empty() ? "" : ":", port, path);
   const bool is_address = host.find_first_not_of("0123456789.") == std::string::npos;
   is_loopback_ = host == "localhost" || host == "[::1]" || (is_address && host.starts_with("127."));
@@ -74,7 +65,7 @@ Endpoint::Endpoint(const EndpointOptions& options) : transport_(headers_of(optio
   for (const std::string& header : options.headers) {
     secrets_.push_back(header.substr(header.find_last_of(": ") + 1));
   }
-  if (const std::string query = part_of(url.get(), CURLUPART_QUERY); !query.empty()) {
+  if (const std::string query = part_of(url, CURLUPART_QUERY); !query.empty()) {
     query_ = "?" + query;
     secrets_.push_back(query);
   }

@@ -39,7 +39,7 @@ Json or_null(const std::optional<T>& value) {
 // Calls `read` on a file that says it has this format, in a version up to `newest`.
 template <typename Read>
 auto read_versioned(const std::filesystem::path& path, std::string_view format, int newest, Read read) {
-  const std::string text = read_text_file(path);
+  const std::string text = read_text_input(path);
   try {
     const Json file = Json::parse(text);
     if (find(file, "/format") != std::string(format)) {

@@ -3,21 +3,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <cctype>
+#include "report/shell.h"
 
 namespace causeway::load {
 namespace {
-
-std::string quote_for_shell(const std::string& text) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("-_.,/:=@+").find(letter) != std::string_view::npos;
-  };
-  if (std::ranges::all_of(text, is_plain)) return text;
-  std::string quoted = "'";
-  for (const char letter : text) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return quoted + "'";
-}
 
 // A flag with no value is left out.
 struct Command {
@@ -26,7 +15,7 @@ struct Command {
   template <typename T>
   void add(std::string_view flag, const T& value, std::string_view unit = "") {
     const std::string written = fmt::format("{}{}", value, unit);
-    if (!written.empty()) text += fmt::format(" --{} {}", flag, quote_for_shell(written));
+    if (!written.empty()) text += fmt::format(" --{} {}", flag, report::quote_for_shell(written));
   }
   template <typename T>
   void add(std::string_view flag, const std::optional<T>& value, std::string_view unit = "") {

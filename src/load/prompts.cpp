@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/random.h"
+#include "text/json_text.h"
 
 namespace causeway::load {
 namespace {
@@ -56,7 +57,7 @@ std::string Transcript::ask(const Turn& turn) {
   }
   has_asked_ = true;
   add("user", text);
-  if (style_->route == Route::kCompletions && !style_->vocab_size) return json_string(history_);
+  if (style_->route == Route::kCompletions && !style_->vocab_size) return quote_json(history_);
   return fmt::format("[{}]", std::string_view(history_).substr(1));
 }
 
@@ -82,22 +83,9 @@ void Transcript::add(std::string_view role, std::string_view text, std::string_v
   history_ += style_->route == Route::kChat ? ',' + json_message(role, text, reasoning) : std::string(text);
 }
 
-std::string json_string(std::string_view text) {
-  std::string json = "\"";
-  json.reserve(text.size() + 2);
-  for (const char byte : text) {
-    if (byte == '"' || byte == '\\' || static_cast<unsigned char>(byte) < 0x20) {
-      json += fmt::format("\\u{:04x}", static_cast<int>(byte));
-    } else {
-      json += byte;
-    }
-  }
-  return json += '"';
-}
-
 std::string json_message(std::string_view role, std::string_view content, std::string_view reasoning) {
-  return fmt::format(R"({{"role":"{}","content":{}{}}})", role, json_string(content),
-                     reasoning.empty() ? "" : R"(,"reasoning_content":)" + json_string(reasoning));
+  return fmt::format(R"({{"role":"{}","content":{}{}}})", role, quote_json(content),
+                     reasoning.empty() ? "" : R"(,"reasoning_content":)" + quote_json(reasoning));
 }
 
 }  // namespace causeway::load

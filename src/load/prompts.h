@@ -40,8 +40,7 @@ class Transcript {
   std::string history_;  // text, or token ids or messages with a comma before each
 };
 
-// `text` is valid UTF-8.
-std::string json_string(std::string_view text);
+// The texts are valid UTF-8.
 std::string json_message(std::string_view role, std::string_view content, std::string_view reasoning = {});
 
 }  // namespace causeway::load

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/error.h"
-#include "checkpoint/file.h"
+#include "load/prose.h"
 #include "report/numbers.h"
 #include "report/records.h"
 #include "text/utf8.h"
@@ -64,9 +64,8 @@ void add_parts(std::string_view text, size_t max_bytes, std::vector<std::string>
 std::vector<std::string> texts_in(const std::filesystem::path& path) {
   const std::string extension = report::lower_case(path.extension().string());
   if (extension != ".csv" && extension != ".tsv" && extension != ".jsonl" && extension != ".json") {
-    std::string text = read_text_file(path);
+    const std::string text = read_prose(path);
     if (to_valid_utf8(text) != text) throw Error(fmt::format("{} is not UTF-8 text", path.string()));
-    std::erase(text, '\r');
     return {text};
   }
   const auto records =

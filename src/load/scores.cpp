@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/progress.h"
 #include "load/interrupt.h"
 #include "load/json.h"
 #include "load/server.h"
-#include "report/progress.h"
 
 namespace causeway::load {
 namespace {
@@ -53,7 +53,7 @@ Scores score_texts(const EndpointOptions& options, const std::vector<std::string
   Endpoint endpoint(options);
   const ServerFacts server = identify(endpoint, options.model);
   Scores scores{endpoint.public_url(), server.model, server.software};
-  report::Progress progress(scores.url);
+  Progress progress(scores.url);
   int64_t generated = 0;  // 1 for a server that must generate something
   for (const std::string& text : texts) {
     const auto ask = [&] {

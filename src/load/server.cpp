@@ -10,6 +10,7 @@
 #include "load/prompts.h"
 #include "load/reply_stream.h"
 #include "report/table.h"
+#include "text/json_text.h"
 
 namespace causeway::load {
 namespace {
@@ -134,7 +135,7 @@ std::string Dialect::body(std::string_view input, int64_t max_tokens) const {
 }
 
 std::string Dialect::input_for(std::string_view text) const {
-  return route_ == Route::kChat ? fmt::format("[{}]", json_message("user", text)) : json_string(text);
+  return route_ == Route::kChat ? fmt::format("[{}]", json_message("user", text)) : quote_json(text);
 }
 
 std::optional<int64_t> Dialect::prompt_tokens(std::string_view text) const {

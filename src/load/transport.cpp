@@ -1,6 +1,5 @@
 #include "load/transport.h"
 
-#include <curl/curl.h>
 #include <fmt/format.h>
 #include <sys/epoll.h>
 #include <sys/resource.h>
@@ -13,8 +12,9 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/descriptors.h"
 #include "base/error.h"
-#include "checkpoint/hub_settings.h"
+#include "checkpoint/curl_setup.h"
 #include "load/interrupt.h"
 
 namespace causeway::load {
@@ -25,7 +25,7 @@ constexpr size_t kMostErrorBytes = 65536;  // of the body of an error
 constexpr long kMostIdleConnections = 65536;
 
 struct Transfer {
-  std::unique_ptr<CURL, void (*)(CURL*)> handle{curl_easy_init(), curl_easy_cleanup};
+  CurlHandle handle = new_curl_handle();
   std::optional<std::string> request_body;
   Transport::Receiver receive;
   Transport::Finisher finish;
@@ -52,14 +52,6 @@ size_t on_body(char* data, size_t /*one*/, size_t size, void* context) {
   return size;
 }
 
-// Each stream takes a descriptor, and the usual soft limit is 1,024.
-void allow_many_descriptors() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 }  // namespace
 
 double now() {
@@ -74,7 +66,6 @@ struct Transport::State {
   double next_sweep = 0;
   bool uses_proxies = true;
   std::optional<double> timer;  // when libcurl wants to be called
-  HubSettings trust = HubSettings::from_environment();
   std::unordered_map<CURL*, std::unique_ptr<Transfer>> transfers;
 
   static int on_socket(CURL* /*handle*/, curl_socket_t socket, int wanted, void* context, void* /*unused*/) {
@@ -154,10 +145,10 @@ struct Transport::State {
 
 Transport::Transport(const std::vector<std::string>& headers, double timeout)
     : state_(std::make_unique<State>()) {
-  static const CURLcode initialised = curl_global_init(CURL_GLOBAL_DEFAULT);
-  state_->multi = initialised == CURLE_OK ? curl_multi_init() : nullptr;
+  initialise_curl();
+  state_->multi = curl_multi_init();
   if (state_->multi == nullptr || state_->epoll < 0) throw Error("cannot initialise libcurl");
-  allow_many_descriptors();
+  raise_descriptor_limit();
   state_->timeout = timeout;
   // The empty Expect spares a long prompt the wait for "100 Continue".
   for (const char* header : {"Content-Type: application/json", "Expect:"}) {
@@ -186,24 +177,19 @@ void Transport::start(const std::string& url, std::optional<std::string> body, R
                       Finisher finish) {
   auto transfer = std::make_unique<Transfer>();
   CURL* handle = transfer->handle.get();
-  if (handle == nullptr) throw Error("cannot initialise libcurl");
   transfer->request_body = std::move(body);
   transfer->receive = std::move(receive);
   transfer->finish = std::move(finish);
 
   curl_easy_setopt(handle, CURLOPT_URL, url.c_str());
-  curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR, "http,https");
+  set_common_options(handle);
   // A connection for each stream, as separate users have. HTTP/2 would queue them on one.
   curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
-  curl_easy_setopt(handle, CURLOPT_USERAGENT, "causeway");
   curl_easy_setopt(handle, CURLOPT_HTTPHEADER, state_->headers);
-  curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, transfer->detail.data());
   curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
   curl_easy_setopt(handle, CURLOPT_WRITEDATA, transfer.get());
   if (!state_->uses_proxies) curl_easy_setopt(handle, CURLOPT_PROXY, "");
-  if (state_->trust.ca_file) curl_easy_setopt(handle, CURLOPT_CAINFO, state_->trust.ca_file->c_str());
-  if (state_->trust.ca_folder) curl_easy_setopt(handle, CURLOPT_CAPATH, state_->trust.ca_folder->c_str());
   if (const std::optional<std::string>& text = transfer->request_body) {
     curl_easy_setopt(handle, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(text->size()));
     curl_easy_setopt(handle, CURLOPT_POSTFIELDS, text->c_str());

@@ -3,20 +3,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
+
+#include "report/shell.h"
 
 namespace causeway::plan {
 namespace {
-
-std::string for_shell(std::string_view word) {
-  const auto is_plain = [](unsigned char byte) {
-    return std::isalnum(byte) != 0 || std::string_view("/._-").find(byte) != std::string_view::npos;
-  };
-  if (std::ranges::all_of(word, is_plain)) return std::string(word);
-  std::string quoted = "'";
-  for (const char letter : word) quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return quoted + "'";
-}
 
 std::string launcher(const Deployment& deployment) {
   const int32_t ranks = deployment.layout.ranks();
@@ -84,7 +75,7 @@ std::string serve_command(const PlanOptions& options, const Server& server, cons
   std::string command =
       fmt::format("{}{} serve {}{}", server.is_peer() ? "" : launcher(estimate.deployment),
                   name_of(server.engine), is_sglang ? "--model-path " : "",
-                  is_kimi_k3(options.model) ? "moonshotai/Kimi-K3" : for_shell(options.model));
+                  is_kimi_k3(options.model) ? "moonshotai/Kimi-K3" : report::quote_for_shell(options.model));
   const auto add = [&](std::string_view flag, std::string_view sglang_flag, const auto& value) {
     command += fmt::format(" --{} {}", is_sglang ? sglang_flag : flag, value);
   };
@@ -104,7 +95,7 @@ std::string serve_command(const PlanOptions& options, const Server& server, cons
 
   if (server.speculation) {
     const bool is_released = options.draft.empty() || options.draft == "dspark";
-    add("draft", "", is_released ? "RadixArk/Kimi-K3-DSpark" : for_shell(options.draft));
+    add("draft", "", is_released ? "RadixArk/Kimi-K3-DSpark" : report::quote_for_shell(options.draft));
     if (server.speculation->tokens) add("draft-tokens", "", *server.speculation->tokens);
   }
   if (server.config.architecture == model::kimi_k3_config().architecture) command += " --language-model-only";

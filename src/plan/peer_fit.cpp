@@ -8,12 +8,12 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/progress.h"
 #include "bench/figures.h"
 #include "plan/fit.h"
 #include "plan/memory.h"
 #include "plan/simulation.h"
 #include "report/numbers.h"
-#include "report/progress.h"
 #include "report/records.h"
 
 namespace causeway::plan {
@@ -105,7 +105,7 @@ ErrorSummary PeerFit::error(std::optional<double> HeldOutRun::* ratio, bool only
 }
 
 PeerFit fit_peers(std::span<const PublishedRun> runs) {
-  report::Progress progress("Fitting");
+  Progress progress("Fitting");
   std::vector<Memory> memories;
   std::set<std::string> cards;
   for (const PublishedRun& run : runs) {

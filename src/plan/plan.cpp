@@ -116,13 +116,13 @@ std::vector<Card> wanted_cards(const PlanOptions& options, const Cards& known) {
 // A user's changes to a card do not change what the built-in measurement ran on.
 RankFit rank_fit_of(const PlanOptions& options, const Cards& cards) {
   if (options.calibration.empty()) return fit_rank(kBenchRankJson, "data/bench-rank.json", Cards());
-  return fit_rank(read_text_file(options.calibration), options.calibration.string(), cards);
+  return fit_rank(read_text_input(options.calibration), options.calibration.string(), cards);
 }
 
 Calibration calibration_of(const PlanOptions& options, const Cards& cards) {
   if (!options.server.is_peer()) return rank_fit_of(options, cards).calibration;
   if (options.calibration.empty()) return read_peer_factors(kPeerFactorsCsv, "data/peer-factors.csv");
-  return read_peer_factors(read_text_file(options.calibration), options.calibration.string());
+  return read_peer_factors(read_text_input(options.calibration), options.calibration.string());
 }
 
 // Given only GPUs, a stage is as wide as the card's link allows. GPUs beyond TP times PP make replicas.
@@ -166,7 +166,7 @@ void run_fit(const PlanOptions& options, std::ostream& out) {
   if (!options.save_fit.empty()) report::check_writable(options.save_fit);
   const std::vector<PublishedRun> runs =
       options.runs.empty() ? read_published_runs(kPublishedRunsCsv, "data/published-runs.csv", cards)
-                           : read_published_runs(read_text_file(options.runs), options.runs.string(), cards);
+                           : read_published_runs(read_text_input(options.runs), options.runs.string(), cards);
   const PeerFit result = fit_peers(runs);
   out << (options.json ? to_json(result) : to_text(result));
   if (!options.save_fit.empty()) report::write_file(options.save_fit, write_peer_factors(result.calibration));

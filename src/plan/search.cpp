@@ -7,8 +7,8 @@
 #include <variant>
 
 #include "base/error.h"
+#include "base/progress.h"
 #include "model/sizes.h"
-#include "report/progress.h"
 
 namespace causeway::plan {
 namespace {
@@ -73,8 +73,10 @@ class CardSearch {
     }
     if (!fitting_.empty()) return best();
     if (too_large_) return *too_large_;
-    throw Error(layout_error_.empty() ? "no layout that the search tries has those sizes; give --tp and --pp"
-                                      : layout_error_);
+    if (!layout_error_.empty()) throw Error(layout_error_);
+    throw Error(
+        "no layout that the search tries has those sizes. In a search, --gpus counts one replica; "
+        "one --gpu with --gpus or --tp fixes a deployment, which may have several");
   }
 
  private:
@@ -146,7 +148,7 @@ class CardSearch {
 
 std::vector<Estimate> search(Estimator& estimator, std::span<const Card> cards, const LayoutChoice& choice,
                              const Demand& demand) {
-  report::Progress progress("Searching");
+  Progress progress("Searching");
   std::vector<std::future<Estimate>> searches;
   for (const Card& card : cards) {
     searches.push_back(

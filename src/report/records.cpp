@@ -89,7 +89,7 @@ bool is_remark(std::string_view line) {
 }
 
 Records Records::read(const std::filesystem::path& path, std::vector<Column> columns, size_t max_rows) {
-  return {path.string(), read_text_file(path), std::move(columns), max_rows};
+  return {path.string(), read_text_input(path), std::move(columns), max_rows};
 }
 
 Records::Records(std::string source, std::string_view content, std::vector<Column> columns, size_t max_rows)

@@ -82,6 +82,20 @@ def test_perplexity_is_the_references(mini: Server, tmp_path: Path) -> None:
     assert "other texts" in refusal("quality", tmp_path / "scores.json", SCORES_V1)
 
 
+def test_line_ends_do_not_change_a_score(mini: Server, tmp_path: Path) -> None:
+    def score(line_end: str) -> Json:
+        (tmp_path / "text.txt").write_text(line_end.join(["import os", "", "x = 1", ""]), newline="")
+        return bench("quality", mini.url, "--texts", tmp_path / "text.txt")
+
+    assert score("\r\n") == score("\r") == score("\n")
+
+
+def test_a_url_after_the_texts_is_named(mini: Server) -> None:
+    result = run_causeway("bench", "quality", "--texts", K3_MINI / "perplexity.txt", mini.url, mini.url)
+    assert result.returncode == 2
+    assert "URLs before it" in result.stderr
+
+
 def test_quality_tells_precisions_apart(mini: Server, start_server: Callable[..., Server]) -> None:
     same = bench("quality", SCORES_V1, mini.url, "--max-perplexity-change", 1e-4)["comparison"]
     assert same["absolute_logprob_difference"]["max"] < 1e-3

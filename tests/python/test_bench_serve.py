@@ -5,17 +5,16 @@ A busy machine only makes things later, so times are held to lower bounds alone.
 
 import itertools
 import json
-import os
 import resource
 import shlex
 import signal
 import socket
-import ssl
 import subprocess
 from pathlib import Path
 from typing import Any
 
 import pytest
+from certificates import self_signed
 from mock_openai import Json, Mock, count_tokens, prompt_of
 from serving import BINARY, K3_MINI, PATIENCE, ROOT, Server, run_causeway, wait_until
 
@@ -142,6 +141,7 @@ def test_the_cold_prompt_and_a_corpus_have_exact_lengths() -> None:
     assert column(result, "input_tokens") == [172_000] * 2
     assert prompt_of(mock.bodies[0]).count("déjà") > 10_000
     assert shared_words(*mock.bodies) < 5
+    assert "\r" not in prompt_of(mock.bodies[0])
 
 
 def test_arrivals_are_timed_from_when_they_were_due() -> None:
@@ -169,6 +169,15 @@ def test_a_mooncake_trace_keeps_its_times_and_shared_blocks() -> None:
     assert column(result, "input_tokens") == [1100, 1300, 600]
     assert 1024 <= shared_words(mock.bodies[0], mock.bodies[1]) < 1030
     assert shared_words(mock.bodies[0], mock.bodies[2]) < 5
+
+
+def test_a_trace_may_come_through_a_pipe() -> None:
+    trace = ROOT / "tests/data/load/azure.csv"
+    piped = run_causeway(
+        "bench", "serve", "--dry-run", "--trace", "/dev/stdin", stdin="\ufeff" + trace.read_text()
+    )
+    assert piped.returncode == 0, piped.stderr
+    assert piped.stdout == run_causeway("bench", "serve", "--dry-run", "--trace", trace).stdout
 
 
 def test_a_trace_may_hold_its_own_text() -> None:
@@ -245,15 +254,11 @@ def test_an_interrupted_run_keeps_what_it_measured(stop: signal.Signals) -> None
     assert "cut off" in Path("report.html").read_text()
 
 
-def test_https_checks_the_certificate(monkeypatch: pytest.MonkeyPatch) -> None:
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=mock -addext subjectAltName=IP:127.0.0.1"
-    openssl = ROOT / ".env/toolchain/bin/openssl"
-    subprocess.run([openssl, *request.split(), "-keyout", "key", "-out", "certificate"], check=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain("certificate", "key")
+def test_https_checks_the_certificate(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    context, certificate = self_signed(tmp_path)
     with Mock(tls=context) as mock:
         assert "SSL_CERT_FILE" in refusal(mock.url, *SMALL)
-        monkeypatch.setenv("SSL_CERT_FILE", os.path.abspath("certificate"))
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert column(bench(mock.url, *SMALL), "output_tokens") == [12] * 4
 
 
@@ -282,6 +287,12 @@ def test_loopback_never_goes_through_a_proxy(monkeypatch: pytest.MonkeyPatch) ->
         monkeypatch.setenv("no_proxy", "")
         bench(mock.url, *SMALL)
     assert len(mock.bodies) == 4
+
+
+def test_the_hubs_settings_do_not_matter(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "2.5")
+    with Mock() as mock:
+        assert column(bench(mock.url, *SMALL), "output_tokens") == [12] * 4
 
 
 def test_a_closed_port_is_named() -> None:

@@ -17,7 +17,12 @@ MODEL = {
     for path in K3_MINI.iterdir()
     if path.name not in ("README.md", "expected.json", "perplexity.txt")
 }
-UNUSED = {"README.md": b"# A model", "pytorch_model.bin": b"pickle", "onnx/model.safetensors": b"export"}
+UNUSED = {
+    "README.md": b"# A model",
+    "special_tokens_map.json": b"{}",
+    "pytorch_model.bin": b"pickle",
+    "onnx/model.safetensors": b"export",
+}
 SHARD = "model-00002-of-000011.safetensors"
 HALF = len(MODEL[SHARD]) // 2
 

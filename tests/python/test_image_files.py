@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import pytest
+from certificates import self_signed
 from PIL import Image
 from serving import BINARY, K3_TINY, PATIENCE
 
@@ -223,6 +224,26 @@ def test_remote_urls_need_their_domain_allowed(host: str) -> None:
         assert (
             prepare([host + "/image", host + "/to?/image"], domain) == prepare([data_url(ImageHost.file)]) * 2
         )
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
+def test_https_trusts_what_downloads_do(
+    variable: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    context, certificate = self_signed(tmp_path)
+    ImageHost.asked = []
+    with http.server.HTTPServer(("127.0.0.1", 0), ImageHost) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"https://127.0.0.1:{server.server_port}/image"
+        untrusted = prepare([url], "127.0.0.1")
+        monkeypatch.setenv(variable, str(certificate))
+        trusted = prepare([url], "127.0.0.1")
+        server.shutdown()
+    assert "certificate" in untrusted[0]
+    assert trusted == prepare([data_url(ImageHost.file)])
 
 
 def test_remote_failures_say_why(host: str, tmp_path: Path) -> None:

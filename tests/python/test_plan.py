@@ -82,6 +82,7 @@ def test_a_users_text_stays_text_in_the_page(tmp_path: Path) -> None:
         ("--gpu A100", "the known ones are H100, H200"),
         ("--gpu B300 --tp 7", "nearest layouts"),
         ("--gpu B300 --gpus 12 --tp 8", "not a multiple"),
+        ("--gpus 72 --tp 8 --pp 1", "counts one replica"),
         ("--price 2", "names each card"),
         ("--gpu B300 --price nan", "not a price"),
         ("--context 100 --input-len 90", "do not fit in --context"),

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace causeway::report {
+namespace causeway {
 
 class Progress {
  public:
@@ -18,12 +18,16 @@ class Progress {
   bool is_due() const;
   // `done` is from 0 to 1.
   void update(double done, std::string_view detail = {});
+  // Leaves a last bar on a terminal, which would otherwise be erased.
+  void leave(double done, std::string_view detail);
 
  private:
+  void draw(double done, std::string_view detail);
+
   std::string label_;
   bool on_terminal_;
   bool has_drawn_ = false;
   std::chrono::steady_clock::time_point last_shown_ = std::chrono::steady_clock::now();
 };
 
-}  // namespace causeway::report
+}  // namespace causeway
