@@ -194,8 +194,7 @@ class ImageHost(http.server.BaseHTTPRequestHandler):
         route, _, target = self.path.partition("?")
         self.send_response({"/to": 302, "/loop": 307, "/absent": 404}.get(route, 200))
         self.send_header("Location", target or route)
-        if route == "/huge":
-            self.send_header("Content-Length", str(1 << 30))
+        self.send_header("Content-Length", str({"/huge": 1 << 30, "/image": len(self.file)}.get(route, 0)))
         self.end_headers()
         if route == "/image":
             self.wfile.write(self.file)
