@@ -17,10 +17,14 @@ namespace {
 constexpr int32_t kByteTokens = 256;
 constexpr int32_t kControlTokens = 256;
 
+// All words of letters, from the shortest, with a space in front and without. Bare letters are bytes already.
 std::string spelling_of(int32_t id) {
   if (id < kByteTokens) return {static_cast<char>(id)};
-  std::string word = " ";
-  for (int32_t rest = id; rest > 0; rest /= 26) word += static_cast<char>('a' + rest % 26);
+  const bool has_space = id % 2 == 0;
+  std::string word = has_space ? " " : "";
+  for (int32_t rest = (id - kByteTokens) / 2 + (has_space ? 1 : 27); rest > 0; rest = (rest - 1) / 26) {
+    word += static_cast<char>('a' + (rest - 1) % 26);
+  }
   return word;
 }
 

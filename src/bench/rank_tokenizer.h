@@ -6,8 +6,8 @@
 namespace causeway::bench {
 
 // A temporary folder with a made-up tokenizer, for serving a model that has no files. It has Kimi K3's
-// control tokens, and so its chat format and masks. Every other token is a byte or a space and a word, so
-// text without spaces has one token for each byte.
+// control tokens, and so its chat format and masks. Every other token is a byte or a word of letters, so
+// each digit of a text is one token.
 class MadeUpTokenizer {
  public:
   explicit MadeUpTokenizer(int32_t vocab);  // throws Error

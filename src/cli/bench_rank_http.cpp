@@ -22,7 +22,7 @@ namespace {
 
 constexpr int32_t kUsualSteps = 100;
 constexpr int32_t kSettlingSteps = 4;
-constexpr int32_t kTemplateTokens = 256;  // more than the chat format adds to a prompt
+constexpr int32_t kTemplateTokens = 1024;  // more than the chat format adds to a prompt
 // The first stream decodes while the others' prompts are read, and this leaves it room to.
 constexpr int32_t kMostOutputTokens = 32768;
 // Reading the engine's figures takes its lock, so that is done no more often than a scraper might.
@@ -73,17 +73,17 @@ class Clients {
   }
 
  private:
-  std::string body(load::Route route, int32_t prompt_tokens, uint64_t seed) const {
+  static std::string body(load::Route route, int32_t prompt_tokens, uint64_t seed) {
     std::string prompt;
     for (int32_t index = 0; index < prompt_tokens; ++index) {
-      prompt += static_cast<char>('a' + random_bits(seed, index) % 26);
+      prompt += static_cast<char>('0' + random_bits(seed, index) % 10);
     }
     const std::string input =
         route == load::Route::kChat
             ? fmt::format(R"("messages": [{{"role": "user", "content": "{}"}}])", prompt)
             : fmt::format(R"("prompt": "{}")", prompt);
     return fmt::format(R"({{{}, "stream": true, "ignore_eos": true, "seed": {}, "max_tokens": {}}})", input,
-                       seed >> 1, engine_.info().max_model_len - prompt_tokens - kTemplateTokens);
+                       seed >> 1, kMostOutputTokens);
   }
 
   const Generator& engine_;
@@ -164,13 +164,12 @@ void run_rank_http(const bench::RankOptions& options, const RankHttpOptions& htt
   EngineGenerator engine(source, EngineOptions{.max_num_seqs = http.streams}, open_backend(options.backend));
   Api api(model, engine, {});
   const Serving serving(server, api);
+  log_info("serving {} streams at {}", http.streams, server.url());
+  set_log_level(std::max(log_level(), LogLevel::kWarning));  // or each stream gets a line
 
   bench::RankReport report = bench::empty_rank_report(options, source, engine.info().device);
   for (const load::Route route : http.routes) {
-    const bench::ServedResult& result =
-        report.served.emplace_back(measure(server.url(), engine, route, http, steps));
-    log_info("{}: busy for {:.2f} ms of a step and idle for {:.3f}, which is {:.2f}%", result.route,
-             result.busy_ms, result.idle_ms, 100 * result.idle_share());
+    report.served.push_back(measure(server.url(), engine, route, http, steps));
   }
   out << (options.json ? report.json() : report.table()) << std::flush;
 }
