@@ -19,13 +19,17 @@ ifeq ($(filter $(GPU),none cuda hip),)
   $(error GPU must be none, cuda or hip, not "$(GPU)")
 endif
 JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+version := $(shell sed -n -E 's/^project.causeway VERSION ([^ ]+).*/\1/p' CMakeLists.txt)
+ARCHIVE ?= $(BUILD)/causeway-$(version)-$(GPU:none=cpu).tar.gz
+PARTS ?= mpi
 FUZZERS ?= $(notdir $(wildcard tests/fuzz/inputs/*))
 FUZZ_SECONDS ?= 300
 
 compile = .env/toolchain/bin/cmake --build $(BUILD) --parallel $(JOBS) --target
 
-.PHONY: causeway serve test fuzz lint format configure clean help
+.PHONY: causeway serve install package test fuzz lint format configure clean help
 .NOTPARALLEL:
 
 causeway: configure  ## Build the program (the default)
@@ -33,6 +37,13 @@ causeway: configure  ## Build the program (the default)
 
 serve: causeway  ## Serve MODEL, with the flags in ARGS
 	$(BUILD)/causeway serve "$(MODEL)" $(ARGS)
+
+install: causeway  ## Build, then install the program and its libraries under PREFIX
+	@.env/toolchain/bin/cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+package: configure  ## Build, then pack the program, its libraries and PARTS into ARCHIVE
+	@$(compile) causeway $(filter %_test,$(PARTS))
+	@scripts/package.sh $(BUILD) "$(ARCHIVE)" $(PARTS)
 
 test: configure  ## Run the C++ and the end-to-end tests
 	@$(compile) all

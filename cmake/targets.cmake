@@ -14,6 +14,7 @@ endfunction()
 function(causeway_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
+  set_property(GLOBAL APPEND PROPERTY causeway_tests ${name}_test)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
   # Test bodies are mostly macros: optimising them costs more time than it saves.

@@ -6,7 +6,7 @@ if(CAUSEWAY_SANITIZE)
 endif()
 execute_process(COMMAND ${xgrammar_script} ${CMAKE_CXX_COMPILER} ${CMAKE_AR} ${xgrammar_flags}
   OUTPUT_VARIABLE xgrammar_prefix OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${xgrammar_script} ${xgrammar_prefix}/LICENSE)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${xgrammar_script} ${xgrammar_prefix}/licences/LICENSE)
 
 add_library(xgrammar STATIC IMPORTED GLOBAL)
 set_target_properties(xgrammar PROPERTIES

@@ -26,7 +26,7 @@ files=$(git ls-files --cached --others --exclude-standard -- "$@" | grep -v -x -
 mapfile -t cpp < <(grep -E '\.(h|cpp|cu|cuh)$' <<<"$files")
 mapfile -t python < <(grep '\.py$' <<<"$files")
 mapfile -t typed_python < <(grep '\.py$' <<<"$files" | grep -v '^tests/')
-mapfile -t shell < <(grep -E '\.sh$|^\.ci/run$' <<<"$files")
+mapfile -t shell < <(grep -E '\.(sh|sbatch)$|^\.ci/run$' <<<"$files")
 
 failures=()
 

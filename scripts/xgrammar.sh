@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: scripts/xgrammar.sh COMPILER ARCHIVER [FLAG...]
-# Prints a folder that holds XGrammar's include/ and libxgrammar.a, and builds it if the user's cache has none.
+# Prints a folder that holds XGrammar's include/, libxgrammar.a and licences/, and makes what the user's cache lacks.
 #
 # pip fetches the source package, so its settings choose the index. XGRAMMAR_SDIST names a copy to use instead.
 set -euo pipefail
@@ -41,19 +41,34 @@ compile() {
   "$archiver" rcs libxgrammar.a ./*.o
 }
 
+build_library() {
+  say "Building XGrammar $version in $prefix. This takes a few minutes, once."
+  compile >&2
+  mkdir built
+  cp -r 3rdparty/dlpack/include/dlpack include
+  mv include libxgrammar.a built
+  mv built "$prefix"
+}
+
+# DLPack and picojson are compiled into the library.
+keep_licences() {
+  mkdir licences
+  cp LICENSE NOTICE licences
+  cp 3rdparty/dlpack/LICENSE licences/LICENSE.dlpack
+  sed '/\*\//q' 3rdparty/picojson/picojson.h >licences/LICENSE.picojson
+  mv licences "$prefix"
+}
+
 mkdir -p "$cache_dir/xgrammar"
 exec 8>"$prefix.lock"
-[[ -d $prefix ]] || flock 8
-if [[ ! -d $prefix ]]; then
-  say "Building XGrammar $version in $prefix. This takes a few minutes, once."
+[[ -d $prefix/licences ]] || flock 8
+if [[ ! -d $prefix/licences ]]; then
   scratch=$(mktemp -d "$prefix.XXXXXX")
   trap 'rm -rf "$scratch"' EXIT
   fetch "$scratch"
-  tar -C "$scratch" --strip-components 1 -xf "$scratch/xgrammar-$version.tar.gz"
-  (cd "$scratch" && compile) >&2
-  mkdir "$scratch/built"
-  cp -r "$scratch"/3rdparty/dlpack/include/dlpack "$scratch/include"
-  mv "$scratch"/{include,libxgrammar.a,LICENSE} "$scratch/built"
-  mv "$scratch/built" "$prefix"
+  cd "$scratch"
+  tar --strip-components 1 -xf "xgrammar-$version.tar.gz"
+  [[ -d $prefix ]] || build_library
+  keep_licences
 fi
 echo "$prefix"

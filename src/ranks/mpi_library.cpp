@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fmt/format.h>
+#include <pwd.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -17,7 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kLibrary = "libmpi.so.40";
-constexpr const char* kAdvice = "several ranks need Open MPI 4 or 5, which `make` puts in .env/toolchain";
+constexpr const char* kAdvice =
+    "several ranks need Open MPI 4 or 5, which comes with `make` and `make package`";
 
 bool can_run(const fs::path& program) { return access(program.c_str(), X_OK) == 0; }
 
@@ -41,7 +43,30 @@ void* open_library() {
   throw Error(fmt::format("{}: {}", kAdvice, cause));
 }
 
+// Of the installation that `symbol` was loaded from.
+std::optional<fs::path> prefix_of(const void* symbol) {
+  Dl_info where{};
+  if (dladdr(symbol, &where) == 0) return std::nullopt;
+  return fs::canonical(where.dli_fname).parent_path().parent_path();
+}
+
+// An Open MPI with its own PMIx and launcher, as ours is, may have been moved since it was built, and the
+// environment may name another one's folders.
+void point_at_own_files(const fs::path& prefix) {
+  for (const char* part : {"openmpi", "pmix", "prte"}) {
+    if (!fs::is_directory(prefix / "share" / part)) return;
+  }
+  for (const char* name : {"OPAL_PREFIX", "PMIX_PREFIX", "PRTE_PREFIX"}) setenv(name, prefix.c_str(), 1);
+}
+
+// Open MPI does not start without HOME, which a service may lack.
+void name_a_home() {
+  const passwd* user = getpwuid(getuid());
+  setenv("HOME", user == nullptr ? "/" : user->pw_dir, 0);
+}
+
 MpiLibrary load() {
+  name_a_home();
   void* library = open_library();
   const auto find = [library]<typename T>(T& to, const char* name) {
     to = reinterpret_cast<T>(dlsym(library, name));
@@ -63,6 +88,7 @@ MpiLibrary load() {
   find(mpi.world, "ompi_mpi_comm_world");
   find(mpi.byte, "ompi_mpi_byte");
   find(mpi.errors_return, "ompi_mpi_errors_return");
+  if (const std::optional<fs::path> prefix = prefix_of(mpi.world)) point_at_own_files(*prefix);
   return mpi;
 }
 
@@ -74,11 +100,8 @@ const MpiLibrary& mpi_library() {
 }
 
 fs::path find_mpirun() {
-  Dl_info where{};
-  if (dladdr(mpi_library().world, &where) != 0) {
-    const fs::path beside = fs::canonical(where.dli_fname).parent_path().parent_path() / "bin/mpirun";
-    if (can_run(beside)) return beside;
-  }
+  const std::optional<fs::path> prefix = prefix_of(mpi_library().world);
+  if (prefix && can_run(*prefix / "bin/mpirun")) return *prefix / "bin/mpirun";
   if (const std::optional<fs::path> mpirun = mpirun_on_path()) return *mpirun;
   throw Error(fmt::format("{}: there is no mpirun on PATH", kAdvice));
 }
