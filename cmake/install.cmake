@@ -30,8 +30,7 @@ endfunction()
 
 causeway_install_program(causeway)
 install(FILES README.md DESTINATION share/doc/causeway COMPONENT causeway)
-install(DIRECTORY docs DESTINATION share/doc/causeway COMPONENT causeway)
-install(DIRECTORY deploy DESTINATION share/causeway COMPONENT causeway)
+install(DIRECTORY docs deploy DESTINATION share/doc/causeway COMPONENT causeway)
 
 get_property(tests GLOBAL PROPERTY causeway_tests)
 foreach(test IN LISTS tests)

@@ -17,7 +17,7 @@ binutils=$toolchain/bin/x86_64-conda-linux-gnu
 redirect() {
   local padding
   printf -v padding '%*s' $(($(printf %s "$1" | wc -c) - ${#2})) ''
-  echo "s|$(sed 's/[][\\.*^$|]/\\&/g' <<<"$1")|${padding// //}$2|g"
+  echo "s|$(printf %s "$1" | sed 's/[][\\.*^$|]/\\&/g')|${padding// //}$2|g"
 }
 
 # An environment's path is compiled into its libraries, which look there for settings and plug-ins. Elsewhere

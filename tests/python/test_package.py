@@ -11,8 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import serving
-from serving import BINARY, K3_MINI, PATIENCE, ROOT, Server, copy_checkpoint
+from serving import BINARY, K3_MINI, PATIENCE, ROOT, Server, copy_checkpoint, process_fields
 
 BUILD = BINARY.parent
 CMAKE = ROOT / ".env/toolchain/bin/cmake"
@@ -62,11 +61,8 @@ class Installation:
         return run(self.program, *arguments, env=self.environment, cwd="/", timeout=PATIENCE)
 
     def serve(self, model, *flags, **options):
-        with (
-            mock.patch.object(serving, "BINARY", self.program),
-            mock.patch.dict(os.environ, self.environment, clear=True),
-        ):
-            return Server(model, *SMALL, *flags, **options)
+        with mock.patch.dict(os.environ, self.environment, clear=True):
+            return Server(model, *SMALL, *flags, binary=self.program, **options)
 
     def files(self):
         return [path for path in self.prefix.rglob("*") if path.is_file() and not path.is_symlink()]
@@ -86,12 +82,12 @@ class Installation:
 
 def family_of(process):
     children = {}
-    for status in Path("/proc").glob("[0-9]*/stat"):
+    for folder in Path("/proc").glob("[0-9]*"):
         try:
-            parent = int(status.read_text().rsplit(")", 1)[1].split()[1])
+            parent = int(process_fields(int(folder.name))[1])
         except OSError:  # it has just ended
             continue
-        children.setdefault(parent, []).append(int(status.parent.name))
+        children.setdefault(parent, []).append(int(folder.name))
     family = [process]
     for member in family:
         family += children.get(member, [])
@@ -254,7 +250,7 @@ def test_a_clone_builds_and_serves_and_its_package_outlives_it(model, expected_t
     ours = ("MAKEFLAGS", "MAKELEVEL", "BUILD", "ARCHIVE", "PARTS")  # those of the `make test` that runs us
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     run("make", "-C", clone, "package", "GPU=none", "PARTS=", env=environment)
-    with mock.patch.object(serving, "BINARY", clone / "build/causeway"), Server(model, *SMALL) as server:
+    with Server(model, *SMALL, binary=clone / "build/causeway") as server:
         assert server.complete(PROMPT, max_tokens=12)["text"] == expected_text
 
     (packed,) = clone.glob("build/causeway-*-cpu.tar.gz")
