@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: scripts/environment.sh NAME...
-# Links .env/NAME to an environment with the packages in environments/NAME.lock.
+# Links .env/NAME to an environment with the packages in environments/NAME.lock, and those from
+# PyPI in NAME-pypi.lock if there is one.
 #
 # Environments live in the user's cache under the hash of their lock. Every clone therefore shares them,
 # and compiles with the same paths, which lets ccache share results too.
@@ -19,6 +20,12 @@ complete_hip() {
   ln -s lib/amdgcn "$1/amdgcn"
 }
 
+# install_from_pypi PREFIX LOCK
+install_from_pypi() {
+  "$1/bin/python" -s -m pip install --quiet --root-user-action ignore --no-warn-script-location --no-compile \
+    --only-binary :all: --require-hashes --requirement "$2" >&2 || fail "cannot install the packages in $2"
+}
+
 # Sets `prefix` to the environment named $1, and creates it unless a finished one is there.
 install_locked() {
   prefix=$cache_dir/environments/$1-$(cat "environments/$1"*.lock | sha256sum | cut -c1-12)
@@ -31,6 +38,7 @@ install_locked() {
     rm -rf "$prefix"
     create_environment "$prefix" "environments/$1.lock"
     if [[ $1 == hip ]]; then complete_hip "$prefix"; fi
+    if [[ -f environments/$1-pypi.lock ]]; then install_from_pypi "$prefix" "environments/$1-pypi.lock"; fi
     touch "$prefix/.complete"
   fi
   exec 9>&-
