@@ -1,0 +1,94 @@
+"""What a server holds: pages, slots, memory and descriptors."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from serving import TEST_DEVICE, Metrics, Server, wait_until
+
+from soak.client import COMPLETIONS, Client
+
+MIB = 2**20
+# An allocator's high-water mark still creeps up after the first third of a run.
+MEMORY_SLACK = 16 * MIB
+# A sanitizer reserves more address space than this, and holds freed memory back.
+SANITIZER_ADDRESS_SPACE = 2**43
+
+
+@dataclass(frozen=True)
+class Holdings:
+    pages: dict[str, int]  # by state
+    host_pages: dict[str, int]
+    slots: dict[str, int]
+    running: int
+    waiting: int
+
+    @staticmethod
+    def of(metrics: Metrics) -> "Holdings":
+        def by_state(name: str, *states: str) -> dict[str, int]:
+            return {state: int(metrics.value(name, state=state)) for state in states}
+
+        return Holdings(
+            by_state("causeway:cache_pages", "used", "cached", "free"),
+            by_state("causeway:host_cache_pages", "cached", "free"),
+            by_state("causeway:slots", "used", "free"),
+            int(metrics.value("vllm:num_requests_running")),
+            int(metrics.value("vllm:num_requests_waiting")),
+        )
+
+    def check_against(self, fresh: "Holdings") -> None:
+        for name in ("pages", "host_pages", "slots"):
+            counts = getattr(self, name).values()
+            assert min(counts) >= 0, self
+            assert sum(counts) == getattr(fresh, name)["free"], (self, fresh)
+        assert self.slots["used"] == self.running, self
+
+
+def wait_until_idle(server: Server, fresh: Holdings) -> Holdings:
+    """Once no request is open, nothing is in use."""
+
+    def idle_holdings() -> Holdings | None:
+        holdings = Holdings.of(server.metrics())
+        return holdings if holdings.running + holdings.waiting == 0 else None
+
+    holdings = wait_until(idle_holdings, "every request has ended")
+    assert holdings
+    holdings.check_against(fresh)
+    assert holdings.pages["used"] == holdings.slots["used"] == 0, holdings
+    return holdings
+
+
+def fill_the_cache(server: Server, client: Client) -> None:
+    """The context is as long as the cache allows, so this needs every page that counts as cached."""
+    assert "context shortened" in server.log()
+    length = json.loads(server.get("/v1/models"))["data"][0]["max_model_len"]
+    client.ask(COMPLETIONS, {"prompt": [7] * (length - 1), "max_tokens": 1})
+
+
+@dataclass(frozen=True)
+class Footprint:
+    memory: dict[str, int]  # bytes, by process or device
+    descriptors: int
+
+    @staticmethod
+    def of(server: Server) -> "Footprint":
+        ranks = server.processes()
+        memory = {}
+        for rank, pid in enumerate(ranks):
+            status = Path(f"/proc/{pid}/status").read_text()
+            sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
+            if sizes["VmSize"] < SANITIZER_ADDRESS_SPACE:
+                memory[f"rank {rank}"] = sizes["VmRSS"]
+        if TEST_DEVICE == "cuda" and shutil.which("nvidia-smi"):
+            query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+            used = subprocess.run(query, capture_output=True, text=True, check=True).stdout
+            memory["GPUs"] = MIB * sum(map(int, used.split()))
+        return Footprint(memory, sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in ranks))
+
+    def check_against(self, earlier: "Footprint") -> None:
+        for name, size in self.memory.items():
+            assert size - earlier.memory[name] <= MEMORY_SLACK, f"{name} has grown: {earlier} to {self}"
