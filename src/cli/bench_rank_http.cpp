@@ -16,6 +16,7 @@
 #include "cli/engine_generator.h"
 #include "load/reply_stream.h"
 #include "server/api.h"
+#include "server/http/server.h"
 
 namespace causeway::cli {
 namespace {
@@ -135,12 +136,7 @@ bench::ServedResult measure(const std::string& url, const Generator& engine, loa
 // Serves from a thread of its own while it exists.
 class Serving {
  public:
-  Serving(HttpServer& server, Api& api)
-      : server_(server), thread_([&server, &api] {
-          server.run([&](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
-            api.handle(std::move(request), exchange);
-          });
-        }) {}
+  Serving(HttpServer& server, Api& api) : server_(server), thread_([&server, &api] { server.run(api); }) {}
   ~Serving() { server_.stop(); }
 
   Serving(const Serving&) = delete;

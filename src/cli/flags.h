@@ -45,8 +45,9 @@ CLI::Option* add_choice(CLI::App& command, const std::string& flag, T& value,
 }
 
 // vLLM's spelling of large numbers: 32k is 32,000 and 32K is 32,768.
-template <typename T>
-void add_size(CLI::App& command, const std::string& flag, std::optional<T>& value, const std::string& help) {
+template <typename Integer>
+void add_size(CLI::App& command, const std::string& flag, Integer& value, const std::string& help) {
+  using T = decltype(std::optional(value))::value_type;  // `value` may itself be optional
   const auto read = [&value, flag](const std::string& text) {
     static const std::map<std::string, double> scales{{"", 1},       {"k", 1e3},    {"m", 1e6},   {"g", 1e9},
                                                       {"K", 0x1p10}, {"M", 0x1p20}, {"G", 0x1p30}};

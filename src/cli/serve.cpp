@@ -1,7 +1,5 @@
 #include "cli/serve.h"
 
-#include <sys/resource.h>
-
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -13,17 +11,10 @@
 #include "cli/engine_generator.h"
 #include "ranks/job.h"
 #include "server/api.h"
+#include "server/http/server.h"
 
 namespace causeway::cli {
 namespace {
-
-// Each client holds a descriptor, and the usual soft limit is 1,024.
-void raise_descriptor_limit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 void log_text_support(const TextModel& text) {
   try {
@@ -41,7 +32,9 @@ class StopTriggers {
           while (!generator.failure()) {
             if (!sleep(token, kFailurePoll)) return;
           }
-          if (sleep(token, kFailureShown)) http.stop();
+          if (!sleep(token, kFailureShown)) return;
+          http.stop();
+          http.stop();  // no request is left to drain
         }) {
     if (job.size() == 1) http.stop_on_signals();
     job.watch().on_stop([&http] { http.stop(); });
@@ -69,13 +62,13 @@ class StopTriggers {
 };
 
 void lead(const ServeOptions& options, ranks::Job& job) {
-  raise_descriptor_limit();
   // The slowest step comes last, so that a mistake in any other shows at once.
   HttpServer http(options.http);
   if (!http.is_loopback() && options.api.api_key.empty()) {
     log_warning("there is no --api-key, so anyone who can reach {} can use it", http.url());
   }
-  const FetchedModel fetched = options.model.fetch(job);
+  FetchedModel fetched = options.model.fetch(job);
+  fetched.engine.measures_bandwidth = true;
   const ServedModel model(fetched.folder, options.served_model_name.value_or(options.model.name));
   log_text_support(model.text);
   EngineGenerator generator(fetched.folder, fetched.engine, options.model.open_checked_device(job), &job);
@@ -83,9 +76,7 @@ void lead(const ServeOptions& options, ranks::Job& job) {
   Api api(model, generator, options.api);
   const StopTriggers triggers(http, generator, job);
   log_info("serving {} at {}", model.name, http.url());
-  http.run([&](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
-    api.handle(std::move(request), exchange);
-  });
+  http.run(api);
   if (const std::optional<std::string> failure = generator.failure()) job.watch().abort(*failure);
   log_info("stopped");
 }

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cli/model_choice.h"
-#include "server/http.h"
+#include "server/http/options.h"
 #include "server/route_context.h"
 
 namespace causeway::cli {

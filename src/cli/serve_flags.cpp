@@ -72,6 +72,36 @@ void add_model_flags(CLI::App& command, ModelChoice& model) {
       .add_option("--watchdog-timeout", engine.watchdog_seconds,
                   "Seconds after which a step that makes no progress fails the server; by default 8 or more")
       ->check(between(0.1, 86400.0));
+  command
+      .add_option("--startup-timeout", engine.start_up_seconds,
+                  "Seconds after which a part of start-up that makes no progress fails the server")
+      ->check(between(0.1, 86400.0))
+      ->capture_default_str();
+}
+
+void add_seconds(CLI::App& command, const std::string& flag, std::chrono::milliseconds& time, double least,
+                 const std::string& help) {
+  using Seconds = std::chrono::duration<double>;
+  const auto set = [&time](double seconds) {
+    time = std::chrono::duration_cast<std::chrono::milliseconds>(Seconds(seconds));
+  };
+  command.add_option_function<double>(flag, set, help)
+      ->check(between(least, 86400.0))
+      ->type_name("SECONDS")
+      ->default_str(fmt::format("{:g}", Seconds(time).count()));
+}
+
+void add_limit_flags(CLI::App& command, ServeOptions& options) {
+  add_size(command, "--max-num-queued-reqs", options.api.queue.requests,
+           "Requests that may be running or waiting; more get a 429");
+  add_size(command, "--max-num-queued-tokens", options.api.queue.tokens,
+           "Prompt tokens that may be waiting to be read; more get a 429");
+  add_size(command, "--max-connections", options.http.max_connections, "Open connections; more get a 503");
+  add_size(command, "--max-body-bytes", options.http.max_body_bytes, "One request's body, images included");
+  add_seconds(command, "--idle-timeout", options.http.idle_timeout, 0.1,
+              "How long a client may send or read nothing");
+  add_seconds(command, "--shutdown-timeout", options.http.shutdown_timeout, 0,
+              "How long open requests have to finish after a signal");
 }
 
 }  // namespace
@@ -93,6 +123,7 @@ void add_serve(CLI::App& app) {
       .add_option("--served-model-name", options.served_model_name,
                   "The model's name in the API; by default MODEL")
       ->check(kNotEmpty);
+  if (const char* key = std::getenv("VLLM_API_KEY")) options.api.api_key = key;  // ours override it
   command.add_option("--api-key", options.api.api_key, "The bearer token that clients must send")
       ->envname("CAUSEWAY_API_KEY")
       ->check(kNotEmpty);
@@ -100,9 +131,18 @@ void add_serve(CLI::App& app) {
       .add_option("--allowed-media-domains", options.api.allowed_media_domains,
                   "Hosts that image URLs may name; by default none")
       ->delimiter(',')
-      ->check(kNotEmpty);
+      ->check(kNotEmpty)
+      ->check([](const std::string& host) {
+        if (host.find('/') == std::string::npos) return std::string();
+        return fmt::format("\"{}\" is not a host's name; if it is the model, put it before this flag", host);
+      });
   command.add_flag("--pin-sampling", options.api.pins_sampling,
                    "Refuse the sampling settings that Moonshot's service refuses");
+  add_limit_flags(command, options);
+  command
+      .add_option("--price", options.api.usd_per_gpu_hour, "US dollars an hour for one GPU, for the metrics")
+      ->check(between(0.0, 1e6))
+      ->type_name("USD");
 }
 
 void add_chat(CLI::App& app) {

@@ -1,15 +1,14 @@
 #include "server/api.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <cctype>
 #include <ctime>
 #include <utility>
 
+#include "base/log.h"
+#include "server/api_key.h"
 #include "server/errors.h"
 #include "server/generation.h"
 #include "server/offload.h"
+#include "server/request_log.h"
 #include "server/routes.h"
 
 namespace causeway {
@@ -17,35 +16,14 @@ namespace {
 
 constexpr std::string_view kModelPath = "/v1/models/";
 
-// Its time depends on the length of the guess, and not on how much of it is right.
-bool is_same_secret(std::string_view guess, std::string_view secret) {
-  volatile size_t difference = guess.size() ^ secret.size();
-  for (size_t at = 0; at < guess.size(); ++at) {
-    difference = difference | static_cast<uint8_t>(guess[at] ^ secret[at % secret.size()]);
-  }
-  return difference == 0;
-}
-
-std::string_view bearer_token(std::string_view authorization) {
-  constexpr std::string_view kScheme = "bearer ";
-  const auto lower_case = [](unsigned char letter) { return std::tolower(letter); };
-  if (!std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, {}, lower_case)) return {};
-  return authorization.substr(kScheme.size());
-}
-
 }  // namespace
 
 Api::Api(const ServedModel& model, Generator& generator, ApiOptions options)
-    : context_(model, generator, std::move(options)), generator_(generator), metrics_(model.name) {
+    : context_(model, generator, std::move(options)),
+      generator_(generator),
+      admission_(context_.options.queue),
+      metrics_(model.name, generator.info(), context_.options.usd_per_gpu_hour) {
   const int64_t created = std::time(nullptr);
-  const auto list = [this, created] { return HttpResponse{.body = openai::list_models(context_, created)}; };
-  const auto card = [this, created] {
-    return HttpResponse{.body = openai::describe_model(context_, created)};
-  };
-  const auto scrape = [this] {
-    return HttpResponse{.body = metrics_.scrape(generator_.stats()),
-                        .content_type = "text/plain; version=0.0.4; charset=utf-8"};
-  };
   routes_ = {
       {"/v1/chat/completions", post_generation(openai::prepare_chat)},
       {"/v1/completions", post_generation(openai::prepare_completion)},
@@ -55,81 +33,137 @@ Api::Api(const ServedModel& model, Generator& generator, ApiOptions options)
       {"/v1/messages/count_tokens", post_lookup(anthropic::count_tokens)},
       {"/tokenize", post_lookup(openai::tokenize)},
       {"/detokenize", post_lookup(openai::detokenize)},
-      {"/v1/models", get(list, /*needs_key=*/true)},
-      {std::string(kModelPath) + model.name, get(card, /*needs_key=*/true)},
+      {"/v1/models", get(openai::list_models(context_, created))},
+      {std::string(kModelPath) + model.name, get(openai::describe_model(context_, created))},
+      {"/model_info", get(openai::describe_for_routers(context_))},
+      {"/server_info", get(openai::describe_for_routers(context_))},
       {"/health", health()},
-      {"/metrics", get(scrape, /*needs_key=*/false)},
+      {"/metrics", metrics()},
   };
+}
+
+std::optional<ApiError> Api::screen(const HttpRequest& head) {
+  const Route* route = find_route(head.path);
+  if (auto refusal = misdirection(head, route)) return refusal;
+  if (route->kind == Kind::kProbe) return std::nullopt;
+  if (head.server.is_draining) return shutting_down();
+  if (head.server.is_full) {
+    return try_again_later(503, "too_many_connections", "the server has reached its limit on connections");
+  }
+  if (route->kind == Kind::kLookup) return std::nullopt;
+  if (auto refusal = outage(head.server)) return refusal;
+  return admission_.admit(admission_.empty_place(), /*choices=*/1, /*tokens=*/1);
 }
 
 void Api::handle(HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
-  const auto found = routes_.find(request.path);
-  const Route* route = found == routes_.end() ? nullptr : &found->second;
-  if ((route == nullptr || route->needs_key) && !is_authorised(request)) {
-    exchange->respond_error(
-        {.status = 401,
-         .message = R"(the API key is missing or wrong; send "Authorization: Bearer KEY")",
-         .code = "invalid_api_key",
-         .headers = {{"WWW-Authenticate", "Bearer"}}});
-  } else if (route == nullptr && request.path.starts_with(kModelPath)) {
-    exchange->respond_error(to_api_error(
-        UnknownModel(fmt::format("this server has only the model \"{}\"", context_.model.name), "model")));
-  } else if (route == nullptr) {
-    exchange->respond_error({404, fmt::format("there is no route {:.200}", request.path)});
-  } else if (request.method != route->method) {
-    exchange->respond_error({.status = 405,
-                             .message = fmt::format("{} takes only {}", request.path, route->method),
-                             .headers = {{"Allow", std::string(route->method)}}});
-  } else {
-    route->handler(std::move(request), exchange);
+  if (const std::optional<ApiError> refusal = screen(request)) {
+    exchange->respond_error(*refusal);
+    return;
   }
+  const Route& route = *find_route(request.path);
+  route.answer(std::move(request), exchange);
 }
 
-Api::Route Api::get(std::function<HttpResponse()> answer, bool needs_key) {
-  const auto handler = [answer = std::move(answer)](const HttpRequest&,
-                                                    const std::shared_ptr<Exchange>& exchange) {
-    exchange->respond(answer());
+void Api::account_for(const ExchangeRecord& record) {
+  const Route* route = find_route(record.path);
+  const std::string_view name = route == nullptr ? std::string_view("none") : record.path;
+  LogLevel level = record.error && !record.error->cause.empty() ? LogLevel::kWarning : LogLevel::kInfo;
+  if (route != nullptr && route->kind == Kind::kProbe) {
+    level = LogLevel::kDebug;
+  } else {
+    metrics_.requests().record_response(name, record.method, record.status);
+  }
+  if (level >= log_level()) log_line(level, request_line(record, name));
+}
+
+Api::Route Api::get(std::string body) {
+  const auto answer = [body = std::move(body)](const HttpRequest&,
+                                               const std::shared_ptr<Exchange>& exchange) {
+    exchange->respond({.body = body});
   };
-  return {"GET", handler, needs_key};
+  return {"GET", Kind::kLookup, answer};
 }
 
 Api::Route Api::post_lookup(Lookup lookup) {
-  const auto handler = [this, lookup](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
-    answer_on_worker(exchange, [this, lookup, body = std::move(request.body)]() mutable {
-      return HttpResponse{.body = lookup(Field::parse_body(std::move(body)), context_)};
+  const auto answer = [this, lookup](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
+    answer_on_worker(exchange, [this, lookup, request = std::move(request)]() mutable {
+      const auto body_share = std::move(request.body_share);
+      return HttpResponse{.body = lookup(Field::parse_body(std::move(request.body)), context_)};
     });
   };
-  return {"POST", handler};
+  return {"POST", Kind::kLookup, answer};
 }
 
+// A request holds one place while it is prepared, and asks for the rest once its size is known.
 Api::Route Api::post_generation(Prepare prepare) {
-  const auto handler = [this, prepare](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
+  const auto answer = [this, prepare](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
     const auto arrival = Generation::Clock::now();
-    prepare_on_worker(exchange, [this, prepare, exchange, arrival, body = std::move(request.body)]() mutable {
-      std::unique_ptr<ReplyWriter> writer = prepare(Field::parse_body(std::move(body)), context_);
-      const auto generation =
-          std::make_shared<Generation>(std::move(writer), exchange, generator_, metrics_, arrival);
-      return [generation] { generation->start(); };
+    Admission::Place place = admission_.empty_place();
+    ensure(place.choices->grow_to(1), "a request that passed the screen has a place");
+    prepare_on_worker(exchange, [this, prepare, exchange, arrival, place = std::move(place),
+                                 request = std::move(request)]() mutable {
+      const auto body_share = std::move(request.body_share);
+      Admission::Place held = std::move(place);
+      std::unique_ptr<ReplyWriter> writer = prepare(Field::parse_body(std::move(request.body)), context_);
+      return [this, generation = std::make_shared<Generation>(std::move(writer), exchange, generator_,
+                                                              metrics_.requests(), std::move(held),
+                                                              arrival)] { generation->start(admission_); };
     });
   };
-  return {"POST", handler};
-}
-
-bool Api::is_authorised(const HttpRequest& request) const {
-  const std::string& key = context_.options.api_key;
-  return key.empty() || is_same_secret(bearer_token(request.authorization), key) ||
-         is_same_secret(request.api_key, key);
+  return {"POST", Kind::kGeneration, answer};
 }
 
 Api::Route Api::health() const {
-  const auto handler = [this](const HttpRequest&, const std::shared_ptr<Exchange>& exchange) {
-    if (const auto failure = generator_.failure()) {
-      exchange->respond_error({503, "the engine has failed: " + *failure});
+  const auto answer = [this](const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
+    if (const std::optional<ApiError> error = outage(request.server)) {
+      exchange->respond_error(*error);
     } else {
       exchange->respond({.body = R"({"status":"ok"})"});
     }
   };
-  return {"GET", handler, /*needs_key=*/false};
+  return {"GET", Kind::kProbe, answer};
+}
+
+Api::Route Api::metrics() {
+  const auto answer = [this](const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
+    const ServerFigures server{.is_healthy = !outage(request.server),
+                               .connections = request.server.connections,
+                               .refusals = admission_.refusals()};
+    exchange->respond({.body = metrics_.scrape(generator_.stats(), server),
+                       .content_type = "text/plain; version=0.0.4; charset=utf-8"});
+  };
+  return {"GET", Kind::kProbe, answer};
+}
+
+const Api::Route* Api::find_route(std::string_view path) const {
+  const auto found = routes_.find(path);
+  return found == routes_.end() ? nullptr : &found->second;
+}
+
+// Without the key, nobody learns which routes there are.
+std::optional<ApiError> Api::misdirection(const HttpRequest& head, const Route* route) const {
+  const std::string& key = context_.options.api_key;
+  if (!key.empty() && (route == nullptr || route->kind != Kind::kProbe) && !bears_key(head, key)) {
+    return ApiError{.status = 401,
+                    .message = R"(the API key is missing or wrong; send "Authorization: Bearer KEY")",
+                    .code = "invalid_api_key",
+                    .headers = {{"WWW-Authenticate", "Bearer"}}};
+  }
+  if (route == nullptr && head.path.starts_with(kModelPath)) {
+    return to_api_error(
+        UnknownModel(fmt::format("this server has only the model \"{}\"", context_.model.name), "model"));
+  }
+  if (route == nullptr) return ApiError{404, fmt::format("there is no route {:.200}", head.path)};
+  if (head.method == route->method) return std::nullopt;
+  return ApiError{.status = 405,
+                  .message = fmt::format("{} takes only {}", head.path, route->method),
+                  .headers = {{"Allow", std::string(route->method)}}};
+}
+
+std::optional<ApiError> Api::outage(const ServerState& server) const {
+  if (const std::optional<std::string> failure = generator_.failure()) return engine_failed(*failure);
+  if (server.is_draining) return shutting_down();
+  return std::nullopt;
 }
 
 }  // namespace causeway

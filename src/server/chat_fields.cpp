@@ -6,8 +6,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "image/load.h"
 #include "server/json_out.h"
 #include "text/utf8.h"
 
@@ -15,7 +13,6 @@ namespace causeway {
 namespace {
 
 constexpr int64_t kMaxToolNameLength = 256;
-constexpr int64_t kMaxImageBytesInAll = 256 << 20;
 
 std::string read_tool_name(const Field& field) {
   std::string name = field.text();
@@ -27,6 +24,16 @@ std::string read_tool_name(const Field& field) {
     field.fail("must not contain @ or a control character");
   }
   return name;
+}
+
+ToolChoice read_tool_mode(const Field& field) {
+  const std::string mode = field.one_of({"auto", "none", "required"});
+  if (mode == "auto") return ToolChoice::kAuto;
+  return mode == "none" ? ToolChoice::kNone : ToolChoice::kRequired;
+}
+
+Field details_of(const Field& object, std::string_view type, Nesting nesting) {
+  return nesting == Nesting::kByType ? object[type] : object;
 }
 
 }  // namespace
@@ -84,18 +91,45 @@ ResponseFormat read_schema_format(const Field& format) {
           .strict = format["strict"].flag_or(true)};
 }
 
-ToolChoice read_tool_mode(const Field& field) {
-  const std::string mode = field.one_of({"auto", "none", "required"});
-  if (mode == "auto") return ToolChoice::kAuto;
-  return mode == "none" ? ToolChoice::kNone : ToolChoice::kRequired;
+void read_tool_choice(const Field& field, Nesting nesting, Conversation& conversation) {
+  if (!field) return;
+  if (!field.is_object()) {
+    conversation.tool_choice = read_tool_mode(field);
+    return;
+  }
+  std::vector<Field> names;
+  if (field["type"].one_of({"function", "allowed_tools"}) == "function") {
+    conversation.tool_choice = ToolChoice::kRequired;
+    names.push_back(details_of(field, "function", nesting)["name"]);
+  } else {
+    const Field allowed = details_of(field, "allowed_tools", nesting);
+    conversation.tool_choice = read_tool_mode(allowed["mode"]);
+    const Field tools = allowed["tools"];
+    if (tools.size() == 0) tools.fail("must name at least one tool");
+    for (const Field& tool : tools.items()) names.push_back(details_of(tool, "function", nesting)["name"]);
+  }
+  choose_tools(names, conversation);
 }
 
-void choose_tool(const Field& name, Conversation& conversation) {
-  const std::string chosen = name.text();
-  if (std::ranges::count(conversation.declared_tools(), chosen, &Tool::name) == 0) {
-    name.fail(fmt::format("is \"{:.256}\", which is not a declared tool", chosen));
+std::optional<ResponseFormat> read_response_format(const Field& field, Nesting nesting) {
+  if (!field) return std::nullopt;
+  const std::string type = field["type"].one_of({"text", "json_object", "json_schema"});
+  if (type == "text") return std::nullopt;
+  if (type == "json_object") return ResponseFormat{};
+  const Field format = details_of(field, "json_schema", nesting);
+  if (!format) format.fail("is required with the type json_schema");
+  if (nesting == Nesting::kByType && format["name"].text().empty()) format["name"].fail("must not be empty");
+  return read_schema_format(format);
+}
+
+void choose_tools(std::span<const Field> names, Conversation& conversation) {
+  std::set<std::string_view> declared;
+  for (const Tool* tool : conversation.declared_tools()) declared.insert(tool->name);
+  for (const Field& name : names) {
+    const std::string& chosen = conversation.chosen_tools.emplace_back(name.text());
+    if (!declared.contains(chosen))
+      name.fail(fmt::format("is \"{:.256}\", which is not a declared tool", chosen));
   }
-  conversation.chosen_tools.push_back(chosen);
 }
 
 void check_tools(const Conversation& conversation) {
@@ -107,48 +141,6 @@ void check_tools(const Conversation& conversation) {
   if (conversation.tool_choice == ToolChoice::kRequired && names.empty()) {
     throw RequestError("tool_choice requires a call, but no tools are declared", "tool_choice");
   }
-}
-
-ImageFile ImageReader::from_url(const Field& url) {
-  return read(url, [this, text = url.text()] {
-    return image::read_url(text, context_.options.allowed_media_domains);
-  });
-}
-
-ImageFile ImageReader::from_base64(const Field& data) {
-  return read(data, [text = data.text()] { return image::decode_base64(text); });
-}
-
-ImageFile ImageReader::read(const Field& field, const std::function<std::string()>& fetch) {
-  const EngineInfo& engine = context_.generator.info();
-  if (engine.max_image_tokens == 0) {
-    field.fail("is an image, but the model has no vision tower, or is served with --language-model-only");
-  }
-  ImageFile file{.param = field.path()};
-  try {
-    file.bytes = fetch();
-    const image::Size size = image::measure(file.bytes);
-    file.width = size.width;
-    file.height = size.height;
-    file.tokens = context_.image_settings.tokens(size);
-  } catch (const RequestError& error) {
-    field.fail(fmt::format("cannot be used: {}", error.what()));
-  }
-  if (file.tokens > engine.max_image_tokens) {
-    field.fail(
-        fmt::format("is an image of {} tokens; the limit is {}", file.tokens, engine.max_image_tokens));
-  }
-  tokens_ += file.tokens;
-  bytes_ += std::ssize(file.bytes);
-  if (tokens_ > engine.max_model_len) {
-    field.fail(fmt::format("brings the images to {} tokens, but this model's maximum context length is {}",
-                           tokens_, engine.max_model_len));
-  }
-  if (bytes_ > kMaxImageBytesInAll) {
-    field.fail(
-        fmt::format("brings the images' files past the limit of {}", format_bytes(kMaxImageBytesInAll)));
-  }
-  return file;
 }
 
 }  // namespace causeway

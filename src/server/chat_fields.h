@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <optional>
+#include <span>
 #include <string>
 
 #include "server/field.h"
-#include "server/route_context.h"
 #include "text/conversation.h"
 
 namespace causeway {
@@ -29,29 +29,20 @@ std::string read_arguments(const Field& field);
 // `format` has a schema and may have `strict`.
 ResponseFormat read_schema_format(const Field& format);
 
-// "auto", "none" or "required".
-ToolChoice read_tool_mode(const Field& field);
+// Chat completions puts an object's details in a member named after its type, and Responses leaves them in
+// the object itself.
+enum class Nesting : uint8_t { kByType, kFlat };
 
-// Limits calls to one more tool. The conversation has its tools and messages.
-void choose_tool(const Field& name, Conversation& conversation);
+// OpenAI's `tool_choice`. The conversation has its tools and messages.
+void read_tool_choice(const Field& field, Nesting nesting, Conversation& conversation);
+
+// OpenAI's `response_format` or `text.format`. Nothing for plain text.
+std::optional<ResponseFormat> read_response_format(const Field& field, Nesting nesting);
+
+// Limits calls to these tools. The conversation has its tools and messages.
+void choose_tools(std::span<const Field> names, Conversation& conversation);
 
 // No name is declared twice, and a call that is required is possible.
 void check_tools(const Conversation& conversation);
-
-// Fetches and measures one request's images, and refuses them as soon as they could not fit.
-class ImageReader {
- public:
-  explicit ImageReader(const RouteContext& context) : context_(context) {}
-
-  ImageFile from_url(const Field& url);
-  ImageFile from_base64(const Field& data);
-
- private:
-  ImageFile read(const Field& field, const std::function<std::string()>& fetch);
-
-  const RouteContext& context_;
-  int64_t tokens_ = 0;
-  int64_t bytes_ = 0;
-};
 
 }  // namespace causeway

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <optional>
 #include <semaphore>
 #include <utility>
@@ -68,29 +67,11 @@ grammar::Rules rules_for(const Conversation& conversation, const ChatPrompt& pro
   if (rules.reasoning != grammar::Reasoning::kOff) rules.thinking_budget = conversation.thinking_budget;
   if (conversation.response_format) rules.response = schema_to_enforce(*conversation.response_format);
   for (const Tool* tool : conversation.callable_tools()) {
-    rules.tools.push_back({.name = tool->name});
+    rules.tools.push_back({.name = tool->name, .may_go_without = tool->strictness != Strictness::kOn});
     if (!tool->parameters || tool->strictness == Strictness::kOff) continue;
     rules.tools.back().parameters = {tool->parameters->json, tool->parameters->param};
   }
   return rules;
-}
-
-// A tool whose schema is refused, and that did not insist on it, goes without.
-std::shared_ptr<const grammar::Grammar> compile(grammar::Rules rules, const Conversation& conversation,
-                                                const grammar::Compiler& compiler) {
-  const std::vector<const Tool*> tools = conversation.callable_tools();
-  while (true) {
-    try {
-      return compiler.compile(rules);
-    } catch (const RequestError& error) {
-      const auto refused = std::ranges::find_if(rules.tools, [&](const grammar::Tool& tool) {
-        return tool.parameters && tool.parameters->param == error.param();
-      });
-      if (refused == rules.tools.end() || tools[refused - rules.tools.begin()]->strictness == Strictness::kOn)
-        throw;
-      refused->parameters.reset();
-    }
-  }
 }
 
 }  // namespace
@@ -132,12 +113,13 @@ void add_conversation(Job& job, const Conversation& conversation, const RouteCon
   const ChatFormat& format = context.model.text.chat();
   job.prompts.push_back(std::move(prompt.tokens));
   job.unreported_prompt_tokens = prompt.unreported;
+  job.settings.preamble_tokens = prompt.preamble_tokens;
   if (!job.settings.ignore_eos) {
     for (const TokenId token : format.end_of_turn_tokens()) job.settings.stop_tokens.push_back(token);
   }
   // The quick refusals come before the slow work.
   validate(job, context, param);
-  constrain(job, compile(rules_for(conversation, prompt, format), conversation, *context.grammars));
+  constrain(job, context.grammars->compile(rules_for(conversation, prompt, format)));
   if (prompt.images.empty()) return;
   for (const ImagePlace& place : prompt.images)
     job.settings.images.push_back(decode(place, context.image_settings));

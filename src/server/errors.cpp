@@ -1,6 +1,10 @@
 #include "server/errors.h"
 
-#include "base/log.h"
+#include <new>
+#include <stdexcept>
+#include <typeinfo>
+#include <utility>
+
 #include "server/json_out.h"
 
 namespace causeway {
@@ -10,7 +14,20 @@ const char* anthropic_type(int status) {
   if (status == 401) return "authentication_error";
   if (status == 404) return "not_found_error";
   if (status == 413) return "request_too_large";
+  if (status == 429) return "rate_limit_error";
   return status < 500 ? "invalid_request_error" : "api_error";
+}
+
+const char* openai_type(int status) {
+  if (status == 429) return "rate_limit_error";
+  return status < 500 ? "invalid_request_error" : "server_error";
+}
+
+// A parser's message may quote its input. A broken invariant's never does.
+std::string cause_of(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return "out of memory";
+  if (dynamic_cast<const std::logic_error*>(&error) != nullptr) return error.what();
+  return std::string("an exception of type ") + typeid(error).name();
 }
 
 }  // namespace
@@ -19,17 +36,28 @@ ApiError to_api_error(const std::exception& error) {
   if (const auto* unknown = dynamic_cast<const UnknownModel*>(&error)) {
     return {404, error.what(), unknown->param(), "model_not_found"};
   }
+  if (dynamic_cast<const BodyTooLarge*>(&error) != nullptr) return {413, error.what()};
   if (const auto* refused = dynamic_cast<const RequestError*>(&error)) {
     return {400, error.what(), refused->param()};
   }
-  log_error("a request failed: {}", error.what());
-  return {500, error.what()};
+  return {.status = 500, .message = error.what(), .cause = cause_of(error)};
 }
+
+ApiError try_again_later(int status, std::string code, std::string message) {
+  return {.status = status,
+          .message = std::move(message),
+          .code = std::move(code),
+          .headers = {{"Retry-After", "5"}}};
+}
+
+ApiError shutting_down() { return try_again_later(503, "shutting_down", "the server is shutting down"); }
+
+ApiError engine_failed(const std::string& failure) { return {503, "the engine has failed: " + failure}; }
 
 std::string openai_error_body(const ApiError& error) {
   const auto or_null = [](std::string_view text) { return text.empty() ? JsonOut() : JsonOut(text); };
   const JsonOut detail{{"message", error.message},
-                       {"type", error.status < 500 ? "invalid_request_error" : "server_error"},
+                       {"type", openai_type(error.status)},
                        {"param", or_null(error.param)},
                        {"code", or_null(error.code)}};
   return JsonOut{{"error", detail}}.text();

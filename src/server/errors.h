@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/error.h"
-#include "server/http.h"
+#include "server/exchange.h"
 
 namespace causeway {
 
@@ -15,8 +15,19 @@ class UnknownModel : public RequestError {
   using RequestError::RequestError;
 };
 
-// A 4xx for a RequestError. Anything else is our fault: a 500, and a line in the log.
+// A body that is past a limit on its size.
+class BodyTooLarge : public RequestError {
+ public:
+  using RequestError::RequestError;
+};
+
+// A 4xx for a RequestError. Anything else is our fault: a 500, with a cause for the log.
 ApiError to_api_error(const std::exception& error);
+
+// With Retry-After, which the clients of OpenAI and Anthropic obey.
+ApiError try_again_later(int status, std::string code, std::string message);
+ApiError shutting_down();
+ApiError engine_failed(const std::string& failure);
 
 // {"error": {"message", "type", "param", "code"}}
 std::string openai_error_body(const ApiError& error);

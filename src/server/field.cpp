@@ -4,16 +4,48 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 
-#include "base/error.h"
+#include "base/log.h"
+#include "server/errors.h"
 
 namespace causeway {
 namespace {
 
 // So that whatever walks a value recursively is safe.
 constexpr size_t kMaxDepth = 256;
+
+// Parsing and tokenising take time and memory that an image's data does not, so they have a lower limit than
+// the body. It is several times the text of a million tokens.
+constexpr int64_t kMaxBytesBesideImages = 32 << 20;
+
+// With the backslash of JSON's "\/" and "\n", and in either alphabet.
+constexpr std::array<bool, 256> kInBase64 = [] {
+  std::array<bool, 256> is_in{};
+  for (const char mark : std::string_view("0123456789+/=-_\\")) is_in[mark] = true;
+  for (int letter = 0; letter < 26; ++letter) is_in['a' + letter] = is_in['A' + letter] = true;
+  return is_in;
+}();
+
+// No word or number is as long as an image's base64.
+bool has_too_much_text(std::string_view body) {
+  constexpr int64_t kShortestImage = 1024;
+  if (std::ssize(body) <= kMaxBytesBesideImages) return false;
+  int64_t text = 0;
+  int64_t run = 0;
+  for (const char byte : body) {
+    if (kInBase64[static_cast<uint8_t>(byte)]) {
+      ++run;
+      continue;
+    }
+    text += (run < kShortestImage ? run : 0) + 1;
+    run = 0;
+    if (text > kMaxBytesBesideImages) return true;
+  }
+  return false;
+}
 
 bool is_integer_between(std::string_view json, int32_t least, int32_t most) {
   if (json_type(json) != JsonType::kNumber) return false;
@@ -38,6 +70,10 @@ Field::Field(std::shared_ptr<const std::string> body, std::string_view json, std
 Field Field::parse_body(std::string body) {
   constexpr std::string_view kByteOrderMark = "\uFEFF";
   if (body.starts_with(kByteOrderMark)) body.erase(0, kByteOrderMark.size());
+  if (has_too_much_text(body)) {
+    throw BodyTooLarge(fmt::format("the request's body, not counting images, is larger than the limit of {}",
+                                   format_bytes(kMaxBytesBesideImages)));
+  }
   if (json_depth(body) > kMaxDepth) {
     throw RequestError(fmt::format("the body's JSON is nested deeper than the limit of {}", kMaxDepth));
   }

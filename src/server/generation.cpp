@@ -1,9 +1,10 @@
 #include "server/generation.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <utility>
 
-#include "base/log.h"
 #include "server/errors.h"
 #include "server/offload.h"
 
@@ -17,12 +18,14 @@ double seconds(Generation::Clock::duration duration) {
 }  // namespace
 
 Generation::Generation(std::shared_ptr<ReplyWriter> writer, std::shared_ptr<Exchange> exchange,
-                       Generator& generator, Metrics& metrics, Clock::time_point arrival)
+                       Generator& generator, RequestMetrics& metrics, Admission::Place place,
+                       Clock::time_point arrival)
     : writer_(std::move(writer)),
       job_(writer_->job()),
       exchange_(std::move(exchange)),
       generator_(generator),
       metrics_(metrics),
+      place_(std::move(place)),
       arrival_(arrival),
       unsent_(job_.num_choices()) {
   choices_.reserve(job_.num_choices());
@@ -31,17 +34,29 @@ Generation::Generation(std::shared_ptr<ReplyWriter> writer, std::shared_ptr<Exch
   }
 }
 
-void Generation::start() {
+void Generation::start(Admission& admission) {
   if (exchange_->abandoned()) return;
+  int64_t prompt_tokens = 0;
+  for (size_t index = 0; index < choices_.size(); ++index) prompt_tokens += std::ssize(job_.prompt_of(index));
+  if (const std::optional<ApiError> refusal = admission.admit(place_, std::ssize(choices_), prompt_tokens)) {
+    exchange_->respond_error(*refusal);
+    return;
+  }
+  exchange_->record().id = job_.id;
+  submitted_ = Clock::now();
   try {
     for (size_t index = 0; index < choices_.size(); ++index) submit(index);
   } catch (const std::exception& error) {
-    end(FinishReason::kError, "refused");
-    exchange_->respond_error(generator_.failure() ? ApiError{503, error.what()} : to_api_error(error));
+    end(FinishReason::kError);
+    const std::optional<std::string> failure = generator_.failure();
+    exchange_->respond_error(failure ? engine_failed(*failure) : to_api_error(error));
     return;
   }
-  exchange_->on_abandoned([weak = weak_from_this()] {
-    if (const auto self = weak.lock()) self->end(FinishReason::kCancelled, "abandoned");
+  exchange_->on_interrupted([weak = weak_from_this()](const std::optional<ApiError>& error) {
+    const std::shared_ptr<Generation> self = weak.lock();
+    if (!self) return;
+    self->end(FinishReason::kCancelled);
+    if (error) self->fail(*error);
   });
   if (job_.streams) exchange_->begin_events();
 }
@@ -59,14 +74,17 @@ void Generation::receive(size_t index, Update update) {
   Choice& choice = choices_[index];
   if (!choice.request) return;
   if (update.finish == FinishReason::kError || update.finish == FinishReason::kCancelled) {
-    fail(update.error.empty() ? "the engine cancelled the request" : update.error);
+    const std::string cause = update.error.empty() ? "the engine cancelled the request" : update.error;
+    end(FinishReason::kError);
+    fail({.status = 500, .message = cause, .cause = cause});
     return;
   }
   choice.cached = update.cached_tokens;
+  choice.queued_seconds = update.queued_seconds;
   ChoiceOutput& output = unsent_[index];
   const auto tokens_before = std::ssize(output.tokens);
   choice.decoder.decode(std::move(update), output);
-  count_tokens(choice, std::ssize(output.tokens) - tokens_before);
+  count_tokens(index, std::ssize(output.tokens) - tokens_before);
   if (output.finish) finish_choice(index, *output.finish);
 
   // A scored prompt waits for the first token, so that it goes out whole.
@@ -76,12 +94,15 @@ void Generation::receive(size_t index, Update update) {
   if (unfinished_ == 0) complete();
 }
 
-void Generation::count_tokens(Choice& choice, int64_t tokens) {
+void Generation::count_tokens(size_t index, int64_t tokens) {
   if (tokens == 0) return;
+  Choice& choice = choices_[index];
   const Clock::time_point now = Clock::now();
   if (choice.generated == 0) {
     choice.first_token = now;
     metrics_.record_first_token(seconds(now - arrival_));
+    if (!first_token_seconds_) first_token_seconds_ = seconds(now - arrival_);
+    place_.tokens->give_back(std::ssize(job_.prompt_of(index)));
   } else {
     metrics_.record_token_gap(seconds(now - choice.last_token));
   }
@@ -96,11 +117,23 @@ void Generation::finish_choice(size_t index, FinishReason reason) {
   generator_.cancel(*choice.request);
   choice.request.reset();
   --unfinished_;
-  metrics_.record_finish({.reason = reason,
-                          .prompt_tokens = std::ssize(job_.prompt_of(index)),
-                          .generated_tokens = choice.generated,
-                          .seconds = seconds(Clock::now() - arrival_),
-                          .decode_seconds = seconds(choice.last_token - choice.first_token)});
+  const int64_t prompt_tokens = std::ssize(job_.prompt_of(index));
+  const Clock::time_point now = Clock::now();
+  place_.choices->give_back(1);
+  if (choice.generated == 0) {
+    place_.tokens->give_back(prompt_tokens);
+    choice.first_token = choice.last_token = now;
+  }
+  metrics_.record_finish(
+      {.reason = reason,
+       .prompt_tokens = prompt_tokens,
+       .cached_tokens = choice.cached,
+       .generated_tokens = choice.generated,
+       .max_tokens = job_.settings.max_tokens,
+       .seconds = seconds(now - arrival_),
+       .queued_seconds = choice.queued_seconds,
+       .prefill_seconds = std::max(seconds(choice.first_token - submitted_) - choice.queued_seconds, 0.0),
+       .decode_seconds = seconds(choice.last_token - choice.first_token)});
 }
 
 void Generation::send(const std::vector<Event>& events) {
@@ -108,34 +141,42 @@ void Generation::send(const std::vector<Event>& events) {
 }
 
 void Generation::complete() {
-  end(FinishReason::kStop, "done");
+  end(FinishReason::kStop);
+  for (auto first = choices_.begin(); first != choices_.end(); first += job_.choices_per_prompt) {
+    const auto longest =
+        std::ranges::max_element(first, first + job_.choices_per_prompt, {}, &Choice::generated);
+    metrics_.record_prompt(job_.choices_per_prompt, longest->generated);
+  }
   if (job_.streams) {
     send(writer_->closing_events(total_usage()));
     exchange_->end_events();
     return;
   }
   // With a scored prompt the reply can be many megabytes of JSON, which no stream should wait for.
-  exchange_->on_abandoned(nullptr);
+  exchange_->on_interrupted(nullptr);
   answer_on_worker(exchange_, [writer = writer_, outputs = std::move(unsent_), total = total_usage()] {
     return HttpResponse{.body = writer->whole_reply(outputs, total)};
   });
 }
 
-void Generation::fail(const std::string& message) {
-  end(FinishReason::kError, fmt::format("failed ({})", message));
+// Once it has ended.
+void Generation::fail(const ApiError& error) {
   if (job_.streams) {
-    send(writer_->error_events(message));
+    exchange_->record().error = error;
+    send(writer_->error_events(error.message));
     exchange_->end_events();
   } else {
-    exchange_->respond_error({500, message});
+    exchange_->respond_error(error);
   }
 }
 
-void Generation::end(FinishReason unfinished_reason, std::string_view outcome) {
+void Generation::end(FinishReason unfinished_reason) {
   for (size_t index = 0; index < choices_.size(); ++index) finish_choice(index, unfinished_reason);
   const Usage usage = total_usage();
-  log_info("{} {}: {} prompt tokens, {} generated, {:.2f} s", job_.id, outcome, usage.prompt_tokens,
-           usage.completion_tokens, seconds(Clock::now() - arrival_));
+  std::string& figures = exchange_->record().figures;
+  figures = fmt::format("prompt_tokens={} cached_tokens={} output_tokens={}", usage.prompt_tokens,
+                        usage.cached_tokens, usage.completion_tokens);
+  if (first_token_seconds_) figures += fmt::format(" first_token_seconds={:.3f}", *first_token_seconds_);
 }
 
 Usage Generation::usage_of(size_t index) const {

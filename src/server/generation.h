@@ -3,15 +3,14 @@
 #include <chrono>
 #include <memory>
 #include <optional>
-#include <string>
-#include <string_view>
 #include <vector>
 
+#include "server/admission.h"
 #include "server/choice_decoder.h"
+#include "server/exchange.h"
 #include "server/generator.h"
-#include "server/http.h"
 #include "server/job.h"
-#include "server/metrics.h"
+#include "server/metrics/request_metrics.h"
 
 namespace causeway {
 
@@ -22,9 +21,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
   using Clock = std::chrono::steady_clock;
 
   Generation(std::shared_ptr<ReplyWriter> writer, std::shared_ptr<Exchange> exchange, Generator& generator,
-             Metrics& metrics, Clock::time_point arrival);
+             RequestMetrics& metrics, Admission::Place place, Clock::time_point arrival);
 
-  void start();
+  // Refuses the job if the queue has no room for it.
+  void start(Admission& admission);
 
  private:
   struct Choice {
@@ -32,18 +32,19 @@ class Generation : public std::enable_shared_from_this<Generation> {
     std::optional<RequestId> request;  // until the choice has finished
     int64_t generated = 0;
     int64_t cached = 0;
+    double queued_seconds = 0;
     Clock::time_point first_token;
     Clock::time_point last_token;
   };
 
   void submit(size_t index);
   void receive(size_t index, Update update);
-  void count_tokens(Choice& choice, int64_t tokens);
+  void count_tokens(size_t index, int64_t tokens);
   void finish_choice(size_t index, FinishReason reason);
   void send(const std::vector<Event>& events);
   void complete();
-  void fail(const std::string& message);
-  void end(FinishReason unfinished_reason, std::string_view outcome);
+  void fail(const ApiError& error);
+  void end(FinishReason unfinished_reason);
   Usage usage_of(size_t index) const;
   Usage total_usage() const;
 
@@ -51,8 +52,11 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const Job& job_;
   std::shared_ptr<Exchange> exchange_;
   Generator& generator_;
-  Metrics& metrics_;
+  RequestMetrics& metrics_;
+  Admission::Place place_;
   Clock::time_point arrival_;
+  Clock::time_point submitted_;
+  std::optional<double> first_token_seconds_;  // of any choice
   std::vector<Choice> choices_;
   std::vector<ChoiceOutput> unsent_;  // by choice
   size_t unfinished_ = 0;

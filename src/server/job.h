@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "scheduler/request.h"
-#include "server/http.h"
+#include "server/exchange.h"
 #include "text/reply_parser.h"
 
 namespace causeway {

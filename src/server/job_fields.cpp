@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <charconv>
-#include <random>
 
 #include "server/errors.h"
+#include "server/ids.h"
 
 namespace causeway {
 namespace {
@@ -21,15 +21,6 @@ constexpr Unsupported kUnsupported[] = {
     {"guided_grammar"},          {"guided_json"},     {"guided_regex"},       {"logits_processors", "[]"},
     {"min_tokens", "0"},         {"prompt_logprobs"}, {"structured_outputs"}, {"truncate_prompt_tokens"},
     {"use_beam_search", "false"}};
-
-uint64_t fresh_random_bits() {
-  thread_local std::mt19937_64 generator = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64(seed);
-  }();
-  return generator();
-}
 
 // The engine checks the ranges.
 ops::Sampling read_sampling(const Field& body, ops::Sampling sampling) {
@@ -114,7 +105,7 @@ Job read_job(const Field& body, const RouteContext& context, std::string_view id
   check_model(body, model);
   refuse(body, kUnsupported);
   if (context.options.pins_sampling) check_pinned_sampling(body);
-  Job job{.id = fmt::format("{}{:016x}{:08x}", id_prefix, fresh_random_bits(), fresh_random_bits() >> 32),
+  Job job{.id = fresh_id(id_prefix),
           .stop = read_stop_rules(body, stop_key, context),
           .streams = body["stream"].flag_or(false)};
   if (const Field choices = body["n"]) job.choices_per_prompt = choices.integer(1, kMaxChoicesPerPrompt);

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "server/errors.h"
-#include "server/http.h"
+#include "server/exchange.h"
 
 namespace causeway {
 

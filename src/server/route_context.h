@@ -1,11 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "grammar/compiler.h"
 #include "image/settings.h"
+#include "server/admission.h"
 #include "server/generator.h"
 #include "server/served_model.h"
 
@@ -16,6 +18,8 @@ struct ApiOptions {
   std::string api_key;  // if there is one, every route but /health and /metrics needs it
   std::vector<std::string> allowed_media_domains;
   bool pins_sampling = false;  // refuse the sampling settings that Moonshot's service refuses
+  QueueLimits queue;
+  std::optional<double> usd_per_gpu_hour;
 };
 
 // What every route works with. Any number of threads may use it at once.

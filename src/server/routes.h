@@ -22,6 +22,8 @@ std::string tokenize(const Field& body, const RouteContext& context);
 std::string detokenize(const Field& body, const RouteContext& context);
 std::string list_models(const RouteContext& context, int64_t created);
 std::string describe_model(const RouteContext& context, int64_t created);
+// What SGLang's router reads at /model_info and /server_info.
+std::string describe_for_routers(const RouteContext& context);
 
 }  // namespace openai
 

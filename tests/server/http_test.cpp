@@ -9,7 +9,6 @@ using namespace std::chrono_literals;
 using testing::AllOf;
 using testing::EndsWith;
 using testing::HasSubstr;
-using testing::Not;
 using testing::StartsWith;
 
 constexpr std::string_view kHealth = "GET /health HTTP/1.1\r\n\r\n";
@@ -55,13 +54,6 @@ TEST(Http, StreamsWithoutChunksToAnOldClient) {
               AllOf(HasSubstr("\r\n\r\ndata: {"), EndsWith("}\n\ndata: [DONE]\n\n")));
 }
 
-TEST(Http, AClientThatIsStillUploadingHearsOfTheBodyLimit) {
-  TestServer server({.max_body_bytes = 1024});
-  Client client(server);
-  client.post("/tokenize", std::string(16 << 20, ' '));
-  EXPECT_THAT(client.read_until_closed(), AllOf(StartsWith("HTTP/1.1 413"), HasSubstr("limit of 1.00 KiB")));
-}
-
 TEST(Http, RefusesWhatItCannotParseAndCarriesOn) {
   TestServer server;
   const std::pair<std::string, const char*> cases[] = {
@@ -77,36 +69,80 @@ TEST(Http, RefusesWhatItCannotParseAndCarriesOn) {
   EXPECT_THAT(client.read_response(), StartsWith("HTTP/1.1 200"));
 }
 
-TEST(Http, ClosesAnIdleConnectionButNotOneThatAwaitsItsAnswer) {
-  TestServer server({.idle_timeout = 300ms});
-  Client waiting(server);
-  waiting.post("/v1/completions", R"({"prompt": [1]})");
-  server.engine.request(0);
-  EXPECT_EQ(Client(server).read_until_closed(), "");
+TEST(Http, AnswersMoreRequestsThanItReadsAhead) {
+  TestServer server;
+  Client client(server);
+  client.post("/v1/completions", R"({"prompt": [1]})");
+  constexpr int kRequests = 64;
+  const std::jthread sender([&] {
+    for (int sent = 0; sent < kRequests; ++sent) client.post("/nowhere", std::string(60'000, ' '));
+  });
   server.engine.generate(0, {5}, FinishReason::kLength);
-  EXPECT_THAT(waiting.read_response(), StartsWith("HTTP/1.1 200"));
+  EXPECT_THAT(client.read_response(), StartsWith("HTTP/1.1 200"));
+  for (int read = 0; read < kRequests; ++read)
+    ASSERT_THAT(client.read_response(), StartsWith("HTTP/1.1 404"));
 }
 
-TEST(Http, StoppingLetsOpenRequestsFinish) {
-  TestServer server({.shutdown_grace = 1h});
-  Client idle(server);
+TEST(Http, NamesEachRequestOrRepeatsTheClientsName) {
+  TestServer server;
   Client client(server);
+  EXPECT_THAT(client.get("/nowhere"), testing::ContainsRegex("X-Request-Id: req_[0-9a-f]{24}\r"));
   client.post("/v1/completions", kStream);
-  client.read_through("\r\n\r\n");
+  const std::string head = client.read_through("\r\n\r\n");
+  server.engine.generate(0, {5}, FinishReason::kLength);
+  EXPECT_THAT(client.read_through("0\r\n\r\n"), HasSubstr(head.substr(head.find("cmpl-"), 29)));
+  client.send("GET /health HTTP/1.1\r\nX-Request-Id: trace-7\r\n\r\n");
+  EXPECT_THAT(client.read_response(), HasSubstr("X-Request-Id: trace-7\r"));
+  client.send("GET /health HTTP/1.1\r\nX-Request-Id: not one word\r\n\r\n");
+  EXPECT_THAT(client.read_response(), HasSubstr("X-Request-Id: req_"));
+}
+
+TEST(Draining, FailsHealthAndNewRequestsAndLetsOpenOnesFinish) {
+  TestServer server({.shutdown_timeout = 1h});
+  Client idle(server);
+  idle.get("/health");
+  Client streamed(server);
+  streamed.post("/v1/completions", kStream);
+  streamed.read_through("\r\n\r\n");
+  Client whole(server);
+  whole.post("/v1/completions", R"({"prompt": [1]})");
+  server.engine.request(1);
   server.http.stop();
   EXPECT_EQ(idle.read_until_closed(), "");
+
+  const auto refusal = AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("Retry-After: 5\r"),
+                             HasSubstr("Connection: close"), HasSubstr(R"("code":"shutting_down")"));
+  EXPECT_THAT(Client(server).get("/health"), refusal);
+  EXPECT_THAT(Client(server).get("/metrics"), HasSubstr("causeway:healthy{model_name=\"mini\"} 0\n"));
+  Client late(server);
+  late.post("/v1/completions", kStream);
+  EXPECT_THAT(late.read_until_closed(), refusal);
+
   server.engine.generate(0, {5}, FinishReason::kLength);
-  EXPECT_THAT(client.read_until_closed(), EndsWith("data: [DONE]\n\n\r\n0\r\n\r\n"));
+  EXPECT_THAT(streamed.read_until_closed(), EndsWith("data: [DONE]\n\n\r\n0\r\n\r\n"));
+  server.engine.generate(1, {5}, FinishReason::kLength);
+  EXPECT_THAT(whole.read_until_closed(), StartsWith("HTTP/1.1 200"));
+  server.await_stop();
 }
 
-TEST(Http, StoppingEndsRequestsThatOutlastTheGrace) {
-  TestServer server({.shutdown_grace = 1ms});
-  Client client(server);
-  client.post("/v1/completions", kStream);
-  client.read_through("\r\n\r\n");
-  server.http.stop();
-  EXPECT_THAT(client.read_until_closed(), Not(HasSubstr("[DONE]")));
-  EXPECT_TRUE(server.engine.gets_cancelled(0));
+TEST(Draining, EndsOpenRequestsWithAnErrorAtTheTimeoutOrASecondStop) {
+  for (const bool stops_twice : {false, true}) {
+    TestServer server({.shutdown_timeout = stops_twice ? 1h : 1ms});
+    Client streamed(server);
+    streamed.post("/v1/completions", kStream);
+    streamed.read_through("\r\n\r\n");
+    Client whole(server);
+    whole.post("/v1/completions", R"({"prompt": [1]})");
+    server.engine.request(1);
+    server.http.stop();
+    if (stops_twice) server.http.stop();
+    EXPECT_THAT(streamed.read_event(), HasSubstr(R"({"error":{"message":"the server is shutting down")"));
+    EXPECT_THAT(streamed.read_until_closed(), EndsWith("data: [DONE]\n\n\r\n0\r\n\r\n"));
+    EXPECT_THAT(whole.read_until_closed(), AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("shutting_down")));
+    EXPECT_TRUE(server.engine.gets_cancelled(0));
+    EXPECT_TRUE(server.engine.gets_cancelled(1));
+    server.await_stop();
+  }
 }
 
 }  // namespace

@@ -13,7 +13,7 @@
 namespace causeway {
 
 // An engine that does nothing until the test tells it to. Requests are numbered from 0.
-class ScriptedEngine final : public Generator {
+class ScriptedEngine : public Generator {
  public:
   const EngineInfo& info() const override { return info_; }
   void validate(const Request&) const override {}

@@ -3,16 +3,19 @@
 
 #include <arpa/inet.h>
 #include <fmt/format.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
+#include <chrono>
 #include <stdexcept>
 #include <string>
 #include <thread>
 
 #include "base/log.h"
 #include "server/api.h"
+#include "server/http/server.h"
 #include "server/scripted_engine.h"
 #include "text/models.h"
 
@@ -23,17 +26,15 @@ class TestServer {
   explicit TestServer(HttpOptions options = {}, ApiOptions api = {})
       : http(on_any_port(std::move(options))), api_(model, engine, std::move(api)) {
     set_log_level(LogLevel::kError);
-    thread_ = std::jthread([this] {
-      http.run([this](HttpRequest request, const std::shared_ptr<Exchange>& exchange) {
-        api_.handle(std::move(request), exchange);
-      });
-    });
+    thread_ = std::jthread([this] { http.run(api_); });
   }
 
   ~TestServer() {
     http.stop();
     http.stop();
   }
+
+  void await_stop() { thread_.join(); }
 
   std::vector<TokenId> encode(std::string_view raw) const {
     return model.text.tokenizer().encode_prompt(raw);
@@ -55,7 +56,10 @@ class TestServer {
 
 class Client {
  public:
-  explicit Client(const TestServer& server) {
+  // With a small `receive_buffer`, the server soon notices that it does not read.
+  explicit Client(const TestServer& server, int receive_buffer = 0) {
+    if (receive_buffer > 0)
+      setsockopt(socket_, SOL_SOCKET, SO_RCVBUF, &receive_buffer, sizeof(receive_buffer));
     const timeval patience{.tv_sec = 60};  // reached only when a test fails
     setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
     const sockaddr_in address{
@@ -78,6 +82,17 @@ class Client {
 
   void post(std::string_view path, std::string_view body) const {
     send(fmt::format("POST {} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{}", path, body.size(), body));
+  }
+
+  std::string get(std::string_view path) {
+    send(fmt::format("GET {} HTTP/1.1\r\n\r\n", path));
+    return read_response();
+  }
+
+  // Whether the server sends something within this time.
+  bool hears_within(std::chrono::milliseconds time) const {
+    pollfd readable{.fd = socket_, .events = POLLIN};
+    return poll(&readable, 1, static_cast<int>(time.count())) > 0;
   }
 
   // All that has not been returned before, up to and including `mark`.

@@ -1,9 +1,11 @@
 #include "server/anthropic/conversation.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "server/chat_fields.h"
+#include "server/image_reader.h"
 
 namespace causeway::anthropic {
 namespace {
@@ -114,11 +116,11 @@ void read_thinking(const Field& body, Conversation& conversation) {
   read_thinking_overrides(body, switched_on, conversation);
 }
 
-void read_tool_choice(const Field& field, Conversation& conversation) {
+void read_calling_rules(const Field& field, Conversation& conversation) {
   if (!field) return;
   const std::string type = field["type"].one_of({"auto", "any", "tool", "none"});
   if (type != "auto") conversation.tool_choice = type == "none" ? ToolChoice::kNone : ToolChoice::kRequired;
-  if (type == "tool") choose_tool(field["name"], conversation);
+  if (type == "tool") choose_tools(std::array{field["name"]}, conversation);
   conversation.parallel_calls = !field["disable_parallel_tool_use"].flag_or(false);
 }
 
@@ -145,7 +147,7 @@ Conversation read_conversation(const Field& body, const RouteContext& context) {
   if (messages.size() == 0) messages.fail("must have at least one message");
   ImageReader images(context);
   for (const Field& message : messages.items()) read_message(message, images, conversation.messages);
-  read_tool_choice(body["tool_choice"], conversation);
+  read_calling_rules(body["tool_choice"], conversation);
   check_tools(conversation);
   return conversation;
 }

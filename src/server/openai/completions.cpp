@@ -4,9 +4,9 @@
 #include <set>
 #include <utility>
 
+#include "server/chat_fields.h"
 #include "server/chat_job.h"
 #include "server/job_fields.h"
-#include "server/openai/conversation.h"
 #include "server/openai/writer.h"
 #include "server/routes.h"
 #include "text/utf8.h"
@@ -146,7 +146,7 @@ std::unique_ptr<ReplyWriter> prepare_completion(const Field& body, const RouteCo
                                                        : "");
     }
   }
-  if (const auto format = read_response_format(body["response_format"])) {
+  if (const auto format = read_response_format(body["response_format"], Nesting::kByType)) {
     model.text.tokenizer();  // says why, if there is none
     constrain(job, context.grammars->compile({.response = schema_to_enforce(*format)}));
   }

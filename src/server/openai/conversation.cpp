@@ -1,8 +1,7 @@
 #include "server/openai/conversation.h"
 
-#include <fmt/format.h>
-
 #include "server/chat_fields.h"
+#include "server/image_reader.h"
 
 namespace causeway::openai {
 namespace {
@@ -95,46 +94,21 @@ void read_thinking(const Field& body, Conversation& conversation) {
   read_thinking_overrides(body, switched_on, conversation);
 }
 
-void read_tool_choice(const Field& field, Conversation& conversation) {
-  if (!field) return;
-  if (!field.is_object()) {
-    conversation.tool_choice = read_tool_mode(field);
-  } else if (field["type"].one_of({"function", "allowed_tools"}) == "function") {
-    conversation.tool_choice = ToolChoice::kRequired;
-    choose_tool(field["function"]["name"], conversation);
-  } else {
-    const Field allowed = field["allowed_tools"];
-    conversation.tool_choice = read_tool_mode(allowed["mode"]);
-    if (allowed["tools"].size() == 0) allowed["tools"].fail("must name at least one tool");
-    for (const Field& tool : allowed["tools"].items()) choose_tool(tool["function"]["name"], conversation);
-  }
-}
-
 }  // namespace
-
-std::optional<ResponseFormat> read_response_format(const Field& field) {
-  if (!field) return std::nullopt;
-  const std::string type = field["type"].one_of({"text", "json_object", "json_schema"});
-  if (type == "text") return std::nullopt;
-  if (type == "json_object") return ResponseFormat{};
-  const Field format = field["json_schema"];
-  if (!format) format.fail("is required with the type json_schema");
-  if (format["name"].text().empty()) format["name"].fail("must not be empty");
-  return read_schema_format(format);
-}
 
 Conversation read_conversation(const Field& body, const RouteContext& context) {
   refuse(body, kUnsupportedInRequest);
-  Conversation conversation{.tools = read_tools(body["tools"]),
-                            .parallel_calls = body["parallel_tool_calls"].flag_or(true),
-                            .response_format = read_response_format(body["response_format"])};
+  Conversation conversation{
+      .tools = read_tools(body["tools"]),
+      .parallel_calls = body["parallel_tool_calls"].flag_or(true),
+      .response_format = read_response_format(body["response_format"], Nesting::kByType)};
   read_thinking(body, conversation);
   const Field messages = body["messages"];
   if (messages.size() == 0) messages.fail("must have at least one message");
   ImageReader images(context);
   for (const Field& message : messages.items())
     conversation.messages.push_back(read_message(message, images));
-  read_tool_choice(body["tool_choice"], conversation);
+  read_tool_choice(body["tool_choice"], Nesting::kByType, conversation);
   check_tools(conversation);
   return conversation;
 }

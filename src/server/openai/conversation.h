@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "server/field.h"
 #include "server/route_context.h"
 #include "text/conversation.h"
@@ -10,8 +8,5 @@ namespace causeway::openai {
 
 // The fields of a chat request that make its prompt. Throws RequestError for any that would not be honoured.
 Conversation read_conversation(const Field& body, const RouteContext& context);
-
-// Nothing for plain text.
-std::optional<ResponseFormat> read_response_format(const Field& field);
 
 }  // namespace causeway::openai

@@ -1,4 +1,4 @@
-// The routes that generate nothing: /tokenize, /detokenize and /v1/models.
+// The routes that generate nothing: /tokenize, /detokenize and those that describe the model.
 #include "server/chat_job.h"
 #include "server/job_fields.h"
 #include "server/json_out.h"
@@ -54,6 +54,13 @@ std::string list_models(const RouteContext& context, int64_t created) {
 
 std::string describe_model(const RouteContext& context, int64_t created) {
   return model_card(context, created).text();
+}
+
+// Given a model_path or a tokenizer_path, the router would try to download a tokenizer.
+std::string describe_for_routers(const RouteContext& context) {
+  return JsonOut{{"served_model_name", context.model.name},
+                 {"max_model_len", context.generator.info().max_model_len}}
+      .text();
 }
 
 }  // namespace causeway::openai

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "server/chat_fields.h"
+#include "server/image_reader.h"
 
 namespace causeway::responses {
 namespace {
@@ -80,27 +81,6 @@ void read_input(const Field& input, const RouteContext& context, std::vector<Mes
   for (const Field& item : input.items()) read_item(item, images, messages);
 }
 
-std::optional<ResponseFormat> read_format(const Field& format) {
-  if (!format) return std::nullopt;
-  const std::string type = format["type"].one_of({"text", "json_object", "json_schema"});
-  if (type == "text") return std::nullopt;
-  return type == "json_object" ? ResponseFormat{} : read_schema_format(format);
-}
-
-void read_tool_choice(const Field& field, Conversation& conversation) {
-  if (!field) return;
-  if (!field.is_object()) {
-    conversation.tool_choice = read_tool_mode(field);
-  } else if (field["type"].one_of({"function", "allowed_tools"}) == "function") {
-    conversation.tool_choice = ToolChoice::kRequired;
-    choose_tool(field["name"], conversation);
-  } else {
-    conversation.tool_choice = read_tool_mode(field["mode"]);
-    if (field["tools"].size() == 0) field["tools"].fail("must name at least one tool");
-    for (const Field& tool : field["tools"].items()) choose_tool(tool["name"], conversation);
-  }
-}
-
 }  // namespace
 
 Conversation read_conversation(const Field& body, const RouteContext& context) {
@@ -109,7 +89,7 @@ Conversation read_conversation(const Field& body, const RouteContext& context) {
     if (body[key]) body[key].fail("is not supported: nothing is stored, so send every earlier item in input");
   }
   Conversation conversation{.parallel_calls = body["parallel_tool_calls"].flag_or(true),
-                            .response_format = read_format(body["text"]["format"])};
+                            .response_format = read_response_format(body["text"]["format"], Nesting::kFlat)};
   read_effort(body["reasoning"]["effort"], conversation);
   read_thinking_overrides(body, std::nullopt, conversation);
   for (const Field& tool : body["tools"].items_or_none()) {
@@ -120,7 +100,7 @@ Conversation read_conversation(const Field& body, const RouteContext& context) {
     conversation.messages.push_back({.role = Role::kSystem, .parts = {std::move(instructions)}});
   }
   read_input(body["input"], context, conversation.messages);
-  read_tool_choice(body["tool_choice"], conversation);
+  read_tool_choice(body["tool_choice"], Nesting::kFlat, conversation);
   check_tools(conversation);
   return conversation;
 }

@@ -1,0 +1,381 @@
+#include "server/http/connection.h"
+
+#include <algorithm>
+#include <boost/asio/post.hpp>
+#include <boost/beast/http/status.hpp>
+#include <limits>
+#include <thread>
+#include <utility>
+
+#include "base/log.h"
+#include "server/errors.h"
+#include "server/ids.h"
+
+namespace causeway {
+namespace {
+
+namespace asio = boost::asio;
+using Tcp = asio::ip::tcp;
+using ErrorCode = boost::system::error_code;
+
+constexpr size_t kFirstRead = 4 << 10;
+constexpr size_t kLargestRead = 256 << 10;
+constexpr size_t kMaxBytesAhead = 1 << 20;  // of requests sent before their turn; then reading pauses
+
+// A body this small is read even if it will be refused, which keeps the connection, and needs no quota.
+constexpr int64_t kSmallBodyBytes = 64 << 10;
+constexpr int64_t kLargestBodiesAtOnce = 8;
+constexpr int64_t kBodyBytesThatEarnASecond = 16 << 10;
+
+constexpr std::chrono::milliseconds kSpareTimeout = std::chrono::seconds(5);
+
+}  // namespace
+
+Service::Service(const HttpOptions& chosen)
+    : options(chosen),
+      workers(std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U)),
+      bodies(kLargestBodiesAtOnce *
+             std::min(chosen.max_body_bytes, std::numeric_limits<int64_t>::max() / kLargestBodiesAtOnce)) {}
+
+Connection::Connection(Service& service, Tcp::socket socket, bool is_spare)
+    : service_(service),
+      socket_(std::move(socket)),
+      is_spare_(is_spare),
+      timer_(service.io),
+      block_(kFirstRead),
+      reader_(service.options.max_body_bytes) {}
+
+void Connection::start() {
+  service_.connections.insert(shared_from_this());
+  if (is_spare_) ++service_.spare_connections;
+  ErrorCode ignored;
+  std::ignore = socket_.set_option(Tcp::no_delay(true), ignored);
+  client_ = socket_.remote_endpoint(ignored).address().to_string();
+  last_sent_ = Clock::now();
+  watch_deadline();
+  read();
+}
+
+void Connection::interrupt(const ApiError& error) {
+  if (state_ == State::kReading) refuse(error);
+  if (const Interruption callback = std::exchange(on_interrupted_, nullptr)) callback(error);
+  if (state_ == State::kAnswering) respond_error(error);
+}
+
+void Connection::close() {
+  if (state_ == State::kClosed) return;
+  const std::shared_ptr<Connection> self = shared_from_this();
+  const bool is_abandoned = is_answering() || state_ == State::kReading;
+  state_ = State::kClosed;
+  is_closed_ = true;
+  ErrorCode ignored;
+  std::ignore = socket_.close(ignored);
+  timer_.cancel();
+  body_share_.reset();
+  if (const Interruption callback = std::exchange(on_interrupted_, nullptr)) callback(std::nullopt);
+  if (is_abandoned) {
+    record_.is_abandoned = true;
+    finish_record();
+  }
+  service_.connections.erase(self);
+  if (is_spare_) --service_.spare_connections;
+  service_.on_relief();
+}
+
+void Connection::post(std::function<void()> work) { asio::post(service_.io, std::move(work)); }
+
+void Connection::offload(std::function<void()> work) {
+  service_.workers.run([self = shared_from_this(), work = std::move(work)] {
+    if (!self->is_closed_) work();
+  });
+}
+
+// Reading requests.
+
+void Connection::read() {
+  if (is_receiving_ || state_ == State::kClosed) return;
+  if (state_ != State::kClosing && reader_.unread_bytes() > kMaxBytesAhead) return;
+  is_receiving_ = true;
+  socket_.async_read_some(asio::buffer(block_), [self = shared_from_this()](ErrorCode error, size_t size) {
+    self->is_receiving_ = false;
+    if (error || self->state_ == State::kClosed) {
+      self->close();
+    } else {
+      self->receive(size);
+    }
+  });
+}
+
+void Connection::receive(size_t size) {
+  if (state_ != State::kClosing) {
+    reader_.receive({block_.data(), size});
+    last_received_ = Clock::now();
+  }
+  const bool is_flowing = size == block_.size();
+  parse();
+  if (is_flowing) {
+    block_.resize(std::min(2 * size, kLargestRead));
+  } else if (state_ != State::kReading && block_.size() > kFirstRead) {
+    block_ = std::vector<char>(kFirstRead);
+  }
+  read();
+}
+
+void Connection::parse() {
+  if (state_ == State::kIdle && reader_.unread_bytes() > 0) begin_request();
+  while (state_ == State::kReading) {
+    switch (reader_.advance()) {
+      case RequestReader::Progress::kNeedsMore:
+        if (reserve_body()) watch_deadline();
+        return;
+      case RequestReader::Progress::kHead:
+        accept_head();
+        break;
+      case RequestReader::Progress::kWhole:
+        if (reserve_body()) dispatch();
+        return;
+      case RequestReader::Progress::kFault:
+        note_head();
+        refuse(ApiError(reader_.fault()));
+        return;
+    }
+  }
+}
+
+void Connection::begin_request() {
+  state_ = State::kReading;
+  request_began_ = last_received_ = Clock::now();
+  record_ = {.id = fresh_id("req_"), .client = client_};
+  body_share_ = service_.bodies.share();
+  wants_body_ = true;
+}
+
+void Connection::note_head() {
+  const RequestHead& head = reader_.head();
+  record_.client_id = head.client_id;
+  record_.method = head.request.method;
+  record_.path = head.request.path;
+  keeps_alive_ = head.keeps_alive && !is_spare_;
+  takes_chunks_ = head.takes_chunks;
+  wants_body_ = head.wants_body;
+}
+
+void Connection::accept_head() {
+  note_head();
+  const RequestHead& head = reader_.head();
+  if (!head.body_bytes || *head.body_bytes > kSmallBodyBytes) {
+    if (const std::optional<ApiError> refusal = service_.handler->screen(request_without_body())) {
+      refuse(*refusal);
+      return;
+    }
+  }
+  if (reserve_body() && head.expects_continue && head.body_bytes != 0) write("HTTP/1.1 100 Continue\r\n\r\n");
+}
+
+// Refuses the request if there is no room.
+bool Connection::reserve_body() {
+  const int64_t bytes = reader_.head().body_bytes.value_or(reader_.body_bytes());
+  if (bytes <= kSmallBodyBytes || body_share_->grow_to(bytes)) return true;
+  refuse(try_again_later(429, "too_many_uploads",
+                         fmt::format("the bodies that the server is reading have reached the limit of {}",
+                                     format_bytes(service_.bodies.limit()))));
+  return false;
+}
+
+// The rest of the request is never parsed, so no other can follow it.
+void Connection::refuse(const ApiError& error) {
+  state_ = State::kAnswering;
+  keeps_alive_ = false;
+  reader_.take_body();
+  body_share_.reset();
+  respond_error(error);
+}
+
+void Connection::dispatch() {
+  state_ = State::kAnswering;
+  HttpRequest request = request_without_body();
+  request.body = reader_.take_body();
+  request.body_share = std::move(body_share_);
+  service_.handler->handle(std::move(request), shared_from_this());
+}
+
+HttpRequest Connection::request_without_body() const {
+  HttpRequest request = reader_.head().request;
+  request.server = {.connections = std::ssize(service_.connections),
+                    .is_full = is_spare_,
+                    .is_draining = service_.is_draining};
+  return request;
+}
+
+// Writing answers.
+
+void Connection::respond(const HttpResponse& response) {
+  if (abandoned()) return;
+  std::string headers =
+      fmt::format("Content-Type: {}\r\nContent-Length: {}\r\n", response.content_type, response.body.size());
+  for (const auto& [name, value] : response.headers) headers += fmt::format("{}: {}\r\n", name, value);
+  std::string bytes = response_head(response.status, headers);
+  if (wants_body_) bytes += response.body;
+  write(bytes);
+  end_exchange();
+}
+
+void Connection::respond_error(const ApiError& error) {
+  if (abandoned()) return;
+  record_.error = error;
+  respond(error_response(error, record_.path));
+}
+
+void Connection::begin_events() {
+  if (abandoned()) return;
+  state_ = State::kStreaming;
+  keeps_alive_ = keeps_alive_ && takes_chunks_;
+  write(response_head(
+      200, fmt::format("Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+                       "X-Accel-Buffering: no\r\n{}",
+                       takes_chunks_ ? "Transfer-Encoding: chunked\r\n" : "")));
+}
+
+void Connection::send_event(const Event& event) {
+  write_chunk(event.name.empty() ? fmt::format("data: {}\n\n", event.data)
+                                 : fmt::format("event: {}\ndata: {}\n\n", event.name, event.data));
+}
+
+void Connection::end_events() {
+  if (abandoned()) return;
+  write_chunk("");
+  end_exchange();
+}
+
+std::string Connection::response_head(int status, std::string_view headers) {
+  namespace http = boost::beast::http;
+  record_.status = status;
+  keeps_alive_ = keeps_alive_ && !service_.is_draining;
+  return fmt::format("HTTP/1.1 {} {}\r\n{}X-Request-Id: {}\r\nConnection: {}\r\n\r\n", status,
+                     std::string_view(http::obsolete_reason(http::int_to_status(status))), headers,
+                     record_.client_id.empty() ? record_.id : record_.client_id,
+                     keeps_alive_ ? "keep-alive" : "close");
+}
+
+void Connection::end_exchange() {
+  on_interrupted_ = nullptr;
+  finish_record();
+  state_ = keeps_alive_ && !service_.is_draining ? State::kIdle : State::kClosing;
+  if (sending_.empty()) send();
+  watch_deadline();
+  if (reader_.unread_bytes() == 0) return;
+  post([self = shared_from_this()] {
+    self->parse();
+    self->read();
+  });
+}
+
+void Connection::finish_record() {
+  record_.seconds = std::chrono::duration<double>(Clock::now() - request_began_).count();
+  service_.handler->account_for(record_);
+}
+
+void Connection::write_chunk(std::string_view bytes) {
+  if (abandoned()) return;
+  write(takes_chunks_ ? fmt::format("{:x}\r\n{}\r\n", bytes.size(), bytes) : bytes);
+}
+
+void Connection::write(std::string_view bytes) {
+  const int64_t limit = service_.options.max_unsent_bytes;
+  const bool was_within_limit = std::ssize(queued_) <= limit;
+  queued_ += bytes;
+  if (sending_.empty()) {
+    last_sent_ = Clock::now();
+    send();
+    watch_deadline();
+  } else if (was_within_limit && std::ssize(queued_) > limit) {
+    // Later, since the route that is writing does not expect to be interrupted.
+    post([self = shared_from_this(), limit] {
+      self->drop(fmt::format("the client is more than {} behind", format_bytes(limit)));
+    });
+  }
+}
+
+// Whatever is written during one send goes out together in the next.
+void Connection::send() {
+  if (sent_ == sending_.size()) {
+    sending_ = std::exchange(queued_, {});
+    sent_ = 0;
+  }
+  if (sending_.empty()) {
+    ErrorCode ignored;
+    if (state_ == State::kClosing) std::ignore = socket_.shutdown(Tcp::socket::shutdown_send, ignored);
+    if (service_.is_draining && !is_answering()) service_.on_relief();
+    watch_deadline();
+    return;
+  }
+  socket_.async_write_some(asio::buffer(sending_) + sent_,
+                           [self = shared_from_this()](ErrorCode error, size_t size) {
+                             if (error || self->state_ == State::kClosed) {
+                               self->close();
+                               return;
+                             }
+                             self->last_sent_ = Clock::now();
+                             self->sent_ += size;
+                             self->send();
+                           });
+}
+
+void Connection::drop(std::string cause) {
+  record_.error = {.code = "client_not_reading", .cause = std::move(cause)};
+  ErrorCode ignored;
+  // A reset, or the kernel would go on holding what the client does not read.
+  std::ignore = socket_.set_option(Tcp::socket::linger(true, 0), ignored);
+  close();
+}
+
+// Time limits.
+
+Connection::Clock::time_point Connection::deadline() const {
+  const HttpOptions& options = service_.options;
+  const auto limited = [this](auto timeout) {
+    return is_spare_ ? std::min(timeout, kSpareTimeout) : timeout;
+  };
+  const auto idle = limited(options.idle_timeout);
+  if (!sending_.empty()) return last_sent_ + idle;
+  if (state_ == State::kAnswering) return Clock::time_point::max();
+  if (state_ == State::kStreaming) return last_sent_ + options.keep_alive_interval;
+  if (state_ != State::kReading) return last_sent_ + idle;
+  const std::chrono::seconds earned(reader_.body_bytes() / kBodyBytesThatEarnASecond);
+  return std::min<Clock::time_point>(last_received_ + idle,
+                                     request_began_ + limited(options.request_timeout) + earned);
+}
+
+// The timer is only ever brought forward, so a busy stream costs no timer calls.
+void Connection::watch_deadline() {
+  const Clock::time_point due = deadline();
+  if (state_ == State::kClosed || (is_timing_ && timer_.expiry() <= due)) return;
+  is_timing_ = true;
+  timer_.expires_at(due);
+  timer_.async_wait([self = shared_from_this()](ErrorCode cancelled) {
+    if (cancelled || self->state_ == State::kClosed) return;
+    self->is_timing_ = false;
+    if (Clock::now() >= self->deadline()) self->pass_deadline();
+    self->watch_deadline();
+  });
+}
+
+void Connection::pass_deadline() {
+  const auto seconds_since = [](Clock::time_point then) {
+    return std::chrono::duration<double>(Clock::now() - then).count();
+  };
+  if (!sending_.empty()) {
+    drop(fmt::format("the client has read nothing for {:.0f} s", seconds_since(last_sent_)));
+  } else if (state_ == State::kStreaming) {
+    write_chunk(": keep-alive\n\n");
+  } else if (state_ == State::kReading) {
+    refuse({.status = 408,
+            .message = fmt::format("the request is arriving too slowly: it is unfinished after {:.0f} s",
+                                   seconds_since(request_began_)),
+            .code = "request_timeout"});
+  } else {
+    close();
+  }
+}
+
+}  // namespace causeway
