@@ -23,12 +23,13 @@ foreach(language CXX CUDA HIP)
 endforeach()
 
 list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES CAUSEWAY_GPU)
-if(CAUSEWAY_GPU STREQUAL cuda)
+if(CAUSEWAY_GPU STREQUAL "cuda")
   causeway_find_environment(cuda cuda)
   set(CMAKE_CUDA_COMPILER ${cuda}/bin/nvcc)
   set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+  list(APPEND CMAKE_PREFIX_PATH ${cuda})  # ahead of a toolkit that the machine has
   list(APPEND CMAKE_BUILD_RPATH ${cuda}/lib)  # NCCL is loaded at run time
-elseif(CAUSEWAY_GPU STREQUAL hip)
+elseif(CAUSEWAY_GPU STREQUAL "hip")
   causeway_find_environment(hip rocm)
   set(CMAKE_HIP_COMPILER_ROCM_ROOT ${rocm})
   # Clang takes the C and C++ libraries of the host compiler, whose objects it is linked with.
