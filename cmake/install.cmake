@@ -7,7 +7,7 @@
 function(causeway_bundle component arguments)
   install(CODE "
     execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
-      [[${PROJECT_SOURCE_DIR}/scripts/bundle.sh]] \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}\" ${arguments})"
+      [[${PROJECT_SOURCE_DIR}/scripts/bundle.sh]] \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/\" ${arguments})"
     COMPONENT ${component} ${ARGN})
 endfunction()
 
@@ -40,7 +40,7 @@ endforeach()
 if(toolchain)
   install(PROGRAMS cmake/causeway-mpirun.sh DESTINATION bin RENAME causeway-mpirun COMPONENT mpi)
   causeway_bundle(mpi mpi)
-  if(CAUSEWAY_GPU STREQUAL cuda)
+  if(CAUSEWAY_GPU STREQUAL "cuda")
     causeway_bundle(nvidia nvidia EXCLUDE_FROM_ALL)
   endif()
 endif()

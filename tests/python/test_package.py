@@ -6,11 +6,14 @@ import os
 import re
 import shutil
 import subprocess
+import threading
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from certificates import self_signed
 from serving import BINARY, K3_MINI, PATIENCE, ROOT, Server, copy_checkpoint, process_fields
 
 BUILD = BINARY.parent
@@ -196,7 +199,47 @@ def test_archive_has_what_each_of_its_libraries_needs(archive):
     needed = set(re.findall(r"NEEDED +(\S+)", run(objdump, "-p", *libraries)))
     assert "libibverbs.so.1" in needed
     assert {name for name in needed if not C_LIBRARY.match(name)} <= {path.name for path in libraries}
-    assert "BEGIN CERTIFICATE" in (private / "ssl/cacert.pem").read_text()
+
+
+def test_archive_trusts_its_own_authorities_on_a_machine_that_has_none(archive, tmp_path):
+    hide = "for folder in /etc/ssl /etc/pki; do [ ! -d $folder ] || mount -t tmpfs none $folder || exit; done"
+    bare = [
+        shutil.which("unshare"),
+        "--map-root-user",
+        "--mount",
+        "/bin/sh",
+        "-c",
+        f'{hide}; exec "$@"',
+        "sh",
+    ]
+    if bare[0] is None or subprocess.run([*bare, "true"]).returncode != 0:
+        pytest.skip("cannot hide the machine's certificates")
+    context, certificate = self_signed(tmp_path)
+
+    class EmptyHub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        hub.socket = context.wrap_socket(hub.socket, server_side=True)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        environment = {"HF_ENDPOINT": f"https://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+
+        def complaint():
+            command = [*bare, archive.program, "serve", "owner/model", "--port", "0"]
+            return subprocess.run(
+                command,
+                env=archive.environment | environment,
+                capture_output=True,
+                text=True,
+                timeout=PATIENCE,
+            ).stderr
+
+        assert "self-signed certificate" in complaint()
+        with (archive.prefix / "lib/causeway/ssl/cacert.pem").open("a") as authorities:
+            authorities.write(certificate.read_text())
+        assert "HTTP 404" in complaint()
+        hub.shutdown()
 
 
 def test_archive_lists_each_foreign_file_with_its_licence(archive):
@@ -240,6 +283,13 @@ def test_cmake_installs_under_destdir_and_over_an_earlier_installation(model, ex
         assert server.complete(PROMPT, max_tokens=12)["text"] == expected_text
         installed.assert_self_contained(server.process.pid)
     shutil.rmtree(installed.prefix)
+
+
+@pytest.mark.skipif(not (BUILD / "cache_test").exists(), reason="cache_test is not built")
+def test_a_test_program_is_a_part_with_libraries_of_its_own(tmp_path):
+    run(CMAKE, "--install", BUILD, "--prefix", tmp_path, "--component", "cache_test")
+    assert run(tmp_path / "bin/cache_test", "--gtest_list_tests", env={}).count("\n  ") > 0
+    assert "\tgtest\t" in (tmp_path / "share/doc/causeway/third-party/files.tsv").read_text()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
