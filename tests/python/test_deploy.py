@@ -1,4 +1,4 @@
-"""The examples in deploy/. The Slurm script runs under a Slurm of our own, where its programs are installed."""
+"""The examples in deploy/. The Slurm script runs under a Slurm of our own, where it is installed."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The archive and `cmake --install`, used as on a machine that has neither the checkout nor its environments."""
+"""The archive and `cmake --install`, used as on a machine without the checkout or its environments."""
 
 import csv
 import json
@@ -71,7 +71,7 @@ class Installation:
         return [path for path in self.prefix.rglob("*") if path.is_file() and not path.is_symlink()]
 
     def assert_self_contained(self, process):
-        """Returns the names of the libraries and programs that the process and its descendants have loaded."""
+        """Returns the names of our files that the process and its descendants have loaded."""
         loaded = {path for member in family_of(process) for path in code_mapped_by(member)}
         foreign = {path for path in loaded if self.prefix not in path.parents}
         if self.gpu == "hip":  # its runtime has libraries of its own
@@ -196,7 +196,9 @@ def test_archive_has_what_each_of_its_libraries_needs(archive):
     libraries = [path for path in archive.files() if ".so" in path.name]
     assert private / "lib/libmlx5.so.1" == (private / "lib/libmlx5-rdmav65.so").resolve()
     objdump = ROOT / ".env/toolchain/bin/x86_64-conda-linux-gnu-objdump"
-    needed = set(re.findall(r"NEEDED +(\S+)", run(objdump, "-p", *libraries)))
+    headers = run(objdump, "-p", archive.program, *libraries)
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 28
+    needed = {name for name in re.findall(r"NEEDED +(\S+)", headers) if not VENDOR_LIBRARY.match(name)}
     assert "libibverbs.so.1" in needed
     assert {name for name in needed if not C_LIBRARY.match(name)} <= {path.name for path in libraries}
 
