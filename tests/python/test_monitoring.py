@@ -87,7 +87,7 @@ def test_a_requests_phases_add_up(served):
     metrics = served.metrics()
     phases = ("queue", "prefill", "decode", "inference")
     queue, prefill, decode, inference = (metrics.value(f"vllm:request_{p}_time_seconds_sum") for p in phases)
-    assert min(queue, prefill, decode) > 0
+    assert all(seconds > 0 for seconds in (queue, prefill, decode))
     assert inference == pytest.approx(prefill + decode)
     assert queue + inference <= metrics.value("vllm:e2e_request_latency_seconds_sum")
 
@@ -106,7 +106,7 @@ def test_cost_and_the_floor_follow_from_the_totals(start_server):
     dollars = metrics.value("causeway:cost_dollars_total")
     busy, idle = (metrics.value(f"causeway:device_{state}_seconds_total") for state in ("busy", "idle"))
     floor = metrics.value("causeway:memory_floor_seconds_total")
-    assert dollars > 0 and busy > 0 and floor > 0
+    assert all(total > 0 for total in (dollars, busy, floor))
     assert metrics.value("causeway:dollars_per_million_output_tokens") == pytest.approx(1e6 * dollars / 5)
     assert metrics.value("causeway:dollars_per_million_tokens") == pytest.approx(1e6 * dollars / 8)
     assert metrics.value("causeway:memory_floor_share") == pytest.approx(floor / (busy + idle))
@@ -145,7 +145,7 @@ def test_each_request_gets_one_line_with_its_id_and_none_of_its_text(start_serve
     server = start_server(K3_MINI, *FP32, "--log-level", "debug", "--api-key", "key-zebra")
     server.http.headers["Authorization"] = "Bearer key-zebra"
     chat = {"messages": [{"role": "user", "content": "zebra"}], "max_tokens": 2}
-    schema = {"name": "zebra", "schema": {"type": "object", "properties": {"zebra": {"zebra": 1, "not": {}}}}}
+    schema = {"name": "zebra", "schema": {"type": "object", "properties": {"zebra": {"pattern": "(zebra"}}}}
     tool = {"type": "function", "function": {"name": "zebra", "parameters": {"$ref": "#/zebra"}}}
     requests = [
         ("/v1/chat/completions?zebra", chat, 200),
@@ -160,13 +160,11 @@ def test_each_request_gets_one_line_with_its_id_and_none_of_its_text(start_serve
         (
             "/v1/chat/completions",
             chat | {"response_format": {"type": "json_schema", "json_schema": schema}},
-            None,
+            400,
         ),
     ]
     responses = [server.http.post(path, json=body) for path, body, _ in requests]
-    assert all(
-        status in (None, got.status_code) for (_, _, status), got in zip(requests, responses, strict=True)
-    )
+    assert [response.status_code for response in responses] == [status for _, _, status in requests]
     responses.append(server.http.post("/v1/completions", content='{"prompt": zebra}'))
     responses.append(server.http.get("/v1/models", headers={"Authorization": "Bearer zebra"}))
     url = httpx.URL(server.url)
