@@ -1,7 +1,8 @@
 #include "scheduler/prefill_budget.h"
 
 #include <algorithm>
-#include <limits>
+
+#include "base/numbers.h"
 
 namespace causeway {
 namespace {
@@ -10,12 +11,6 @@ namespace {
 constexpr int32_t kChunkStep = 32;
 
 }  // namespace
-
-PrefillBudget::PrefillBudget(const SchedulerLimits& limits, int32_t tokens, std::optional<double> streams_ms)
-    : costs_(limits.costs),
-      tokens_(tokens),
-      ms_(streams_ms ? std::max(limits.prefill_budget_ms, *streams_ms)
-                     : std::numeric_limits<double>::infinity()) {}
 
 int32_t PrefillBudget::fit(int32_t position, int32_t wanted, double share, bool must_advance) const {
   wanted = std::min(wanted, static_cast<int32_t>(tokens_ * share) - spent_tokens_);

@@ -1,17 +1,17 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
-#include "scheduler/limits.h"
+#include "scheduler/step_costs.h"
 
 namespace causeway {
 
 // What one step has left for prompts: tokens and, while streams are running, time.
 class PrefillBudget {
  public:
-  // The step has `tokens` left. If sequences are decoding, a step of theirs takes `streams_ms`.
-  PrefillBudget(const SchedulerLimits& limits, int32_t tokens, std::optional<double> streams_ms);
+  // The step has `tokens` left, and prompts may add `ms` to it.
+  PrefillBudget(const StepCosts& costs, int32_t tokens, double ms)
+      : costs_(costs), tokens_(tokens), ms_(ms) {}
 
   // How many of `wanted` tokens at `position` fit, if prompts may take this share of the budget. With
   // `must_advance` a few do, however long they take.

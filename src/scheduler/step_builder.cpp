@@ -1,6 +1,7 @@
 #include "scheduler/step_builder.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace causeway {
@@ -109,22 +110,30 @@ Drafting StepBuilder::add_decoders(const std::vector<OpenRequest*>& decoders, bo
   return decision.next;
 }
 
-// What the rows chosen so far cost. In a pipeline, a step may have none while streams wait in other stages.
-std::optional<double> StepBuilder::streams_ms(Drafting drafting) const {
-  if (streams_ == 0) return std::nullopt;
+// What prompts may add to the rows chosen so far. A step that drafts or verifies is longer and gives more
+// tokens, so they keep the share of the time that they would have beside plain rows.
+double StepBuilder::prompts_ms(Drafting drafting) const {
+  if (streams_ == 0) return std::numeric_limits<double>::infinity();
   const StepCosts& costs = limits_.costs;
-  if (rows_.empty()) return costs.decode.at(ceil_div(streams_, limits_.stages));
+  // In a pipeline, all the streams may be in other stages.
+  if (rows_.empty())
+    return std::max(limits_.prefill_budget_ms, costs.decode.at(ceil_div(streams_, limits_.stages)));
+
   const auto rows = static_cast<int32_t>(rows_.size());
   double context = 0;
   for (const ChosenRow& row : rows_) context += row.request->running->fed;
-  return costs.decoding_ms(rows, context, plan_.draft_budget) +
-         (drafting == Drafting::kOff ? 0 : costs.draft.at(rows));
+  const double plain_ms = costs.decoding_ms(rows, context, 0);
+  const double streams_ms = costs.decoding_ms(rows, context, plan_.draft_budget) +
+                            (drafting == Drafting::kOff ? 0 : costs.draft.at(rows));
+  const double stretch = plain_ms > 0 ? std::max(1.0, streams_ms / plain_ms) : 1;
+  return stretch * std::max(limits_.prefill_budget_ms, plain_ms);
 }
 
 // Oldest first, except that much shorter ones do not wait for it.
 void StepBuilder::add_prompts(std::vector<OpenRequest*> prompts, Drafting drafting) {
-  PrefillBudget budget(limits_, limits_.step_tokens - static_cast<int32_t>(rows_.size()) - plan_.draft_budget,
-                       streams_ms(drafting));
+  PrefillBudget budget(limits_.costs,
+                       limits_.step_tokens - static_cast<int32_t>(rows_.size()) - plan_.draft_budget,
+                       prompts_ms(drafting));
   const int32_t longest_short = work_left(prompts.front()) / kShortPromptRatio;
   std::vector<OpenRequest*> short_prompts;
   for (OpenRequest* request : prompts) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "scheduler/draft_policy.h"
@@ -26,7 +25,7 @@ class StepBuilder {
   std::vector<OpenRequest*> choose_decoders(int32_t steps_in_flight);
   int32_t draft_room(const OpenRequest& request) const;
   Drafting add_decoders(const std::vector<OpenRequest*>& decoders, bool has_prompts);
-  std::optional<double> streams_ms(Drafting drafting) const;
+  double prompts_ms(Drafting drafting) const;
   void add_prompts(std::vector<OpenRequest*> prompts, Drafting drafting);
   bool add_prompt_row(OpenRequest& request, PrefillBudget& budget, double share, bool must_advance);
   int32_t add_pictures(OpenRequest& request, int32_t end, ChosenRow& row);

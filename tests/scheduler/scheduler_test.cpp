@@ -322,23 +322,23 @@ TEST(Fairness, ChunksFitTheBudgetOnlyWhileAStreamRuns) {
   EXPECT_EQ(row_lengths(alone.plans.at(1)), std::vector{8192});
 }
 
-TEST(Fairness, PromptsGetAsLongAsStreamsThatVerifyAndDraft) {
+TEST(Fairness, PromptsKeepTheirShareOfTheTimeBesideStreamsThatVerifyAndDraft) {
   SchedulerLimits limits = long_context_limits();
   limits.cache.window_pages = limits.cache.log_pages = 1;
   limits.draft = DraftSource::kModel;
   limits.draft_tokens = ops::kMaxDraftTokens;
   limits.step_verify_tokens = 64;
-  limits.prefill_budget_ms = 5;
+  limits.prefill_budget_ms = 2 * limits.costs.decode.at(4);
   Simulation simulation(limits, 2);
   for (uint64_t seed = 0; seed < 4; ++seed) simulation.add(request_of(4, 2000, seed));
   for (int32_t step = 0; step < 4; ++step) simulation.step();
   const size_t first = simulation.plans.size();
-  simulation.serve(request_of(8000, 1));
+  simulation.serve(request_of(16000, 1));
 
   const double streams_ms = limits.costs.verify.at(4 * ops::kVerifyTokens) + limits.costs.draft.at(4);
   for (const StepPlan& plan : std::span(simulation.plans).subspan(first, 5)) {
     EXPECT_EQ(plan.num_verify_tokens(), 4 * ops::kVerifyTokens);
-    EXPECT_NEAR(simulation.ms_of(plan), 2 * streams_ms - 1, 1);  // chunks are cut in steps of 1.3 ms
+    EXPECT_NEAR(simulation.ms_of(plan), 3 * streams_ms - 1, 1);  // chunks are cut in steps of 1.3 ms
   }
 }
 
