@@ -85,6 +85,7 @@ struct Reply : Update {
 inline void append(Reply& reply, const Update& update) {
   if (!update.generated.empty()) reply.runs.push_back(static_cast<int32_t>(update.generated.size()));
   reply.cached_tokens = update.cached_tokens;
+  reply.queued_seconds = update.queued_seconds;
   reply.prompt.insert(reply.prompt.end(), update.prompt.begin(), update.prompt.end());
   reply.generated.insert(reply.generated.end(), update.generated.begin(), update.generated.end());
   reply.finish = update.finish;

@@ -1,0 +1,74 @@
+// Linked with the program's own objects, this makes `causeway_faulty`: a causeway whose device fails on
+// demand.
+//
+// After SIGUSR1 a process's device reports an error, after SIGUSR2 it never finishes a step, and after
+// SIGURG it computes wrong logits. With CAUSEWAY_TEST_HANG set to connect, capture or warm-up, the last rank
+// hangs there.
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <string_view>
+
+#include "backend/open.h"
+#include "engine/failing_backend.h"
+
+namespace causeway {
+namespace {
+
+std::atomic<Fault> fault = Fault::kNone;
+std::atomic<bool> is_wrong = false;
+
+class UnreliableBackend final : public ForwardingBackend {
+ public:
+  explicit UnreliableBackend(std::unique_ptr<ops::Backend> real) : ForwardingBackend(std::move(real)) {}
+
+  const ops::DeviceInfo& info() const override { return info_; }
+
+  // The start-up check connects too, with no peers.
+  void connect(const ops::Place& place, ops::Peers* peers) override {
+    const char* where = std::getenv("CAUSEWAY_TEST_HANG");
+    if (where != nullptr && peers != nullptr) {
+      if (place.rank == place.layout.ranks() - 1) hangs_in_ = where;
+      // The watchdog gives a CPU all the time that it takes to compute.
+      info_.is_gpu = true;
+    }
+    hang_if("connect");
+    ForwardingBackend::connect(place, peers);
+  }
+
+  std::unique_ptr<ops::Graph> capture(std::function<void()> run) override {
+    hang_if("capture");
+    return ForwardingBackend::capture(std::move(run));
+  }
+
+  void sample(const ops::SampleArgs& args) override {
+    hang_if("warm-up");
+    if (is_wrong) randomise(args.logits, 0, 1);
+    ForwardingBackend::sample(args);
+  }
+
+ private:
+  void hang_if(std::string_view here) const {
+    while (hangs_in_ == here) pause();
+  }
+
+  ops::DeviceInfo info_ = ForwardingBackend::info();
+  std::string_view hangs_in_;
+};
+
+}  // namespace
+
+// The linker's --wrap sends the program's calls of open_backend to the second of these.
+std::unique_ptr<ops::Backend> open_real_backend(const BackendOptions& options) asm("__real_" OPEN_BACKEND);
+std::unique_ptr<ops::Backend> open_faulty_backend(const BackendOptions& options) asm("__wrap_" OPEN_BACKEND);
+
+std::unique_ptr<ops::Backend> open_faulty_backend(const BackendOptions& options) {
+  std::signal(SIGUSR1, [](int) { fault = Fault::kError; });
+  std::signal(SIGUSR2, [](int) { fault = Fault::kWedged; });
+  std::signal(SIGURG, [](int) { is_wrong = true; });
+  return std::make_unique<FailingBackend>(std::make_unique<UnreliableBackend>(open_real_backend(options)),
+                                          fault);
+}
+
+}  // namespace causeway

@@ -1,0 +1,43 @@
+"""The soak's short form, and proof that its checks can fail."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+from serving import IS_EXACT
+from soak.client import Client
+from soak.replies import Replies
+from soak.resources import MEMORY_SLACK, Footprint, Holdings
+from soak.run import Settings, soak
+from soak.traffic import Traffic
+
+
+def test_a_short_soak():
+    report = soak(Settings(requests=240, variety=40, ranks=2 if IS_EXACT else 1))
+    assert report["requests"] >= 240
+    assert report["disconnects"] > 0
+    assert report["compared"]["replies"] > 100
+    assert report["compared"]["wrong_replies"] == []
+
+
+@pytest.mark.parametrize("compare", [Replies.compare_exactly, Replies.compare_by_scores])
+@pytest.mark.parametrize("damage", [None, "token", "score"])
+def test_a_wrong_reply_is_caught(mini, compare, damage):
+    ask = Traffic(seed=0, variety=0).conversation()
+    with contextlib.closing(Client(mini.url)) as client:
+        reply = client.ask(ask.path, ask.body)
+        reply.choices[0].tokens[3] += damage == "token"
+        reply.choices[0].logprobs[3] -= 0.4 * (damage == "score")
+        replies = Replies()
+        replies.add(ask, reply)
+        assert bool(compare(replies, client).wrong_replies) == bool(damage)
+
+
+def test_a_lost_page_or_slot_and_growth_are_caught():
+    slots, pages = {"used": 0, "free": 8}, {"used": 0, "cached": 0, "free": 20}
+    fresh = Holdings(pages, {"cached": 0, "free": 0}, slots, running=0, waiting=0)
+    for lost in ({"pages": pages | {"free": 19}}, {"slots": {"used": 1, "free": 7}}):
+        with pytest.raises(AssertionError):
+            replace(fresh, **lost).check_against(fresh)
+    with pytest.raises(AssertionError, match="rank 0 has grown"):
+        Footprint({"rank 0": MEMORY_SLACK + 1}, 0).check_against(Footprint({"rank 0": 0}, 0))
