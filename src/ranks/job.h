@@ -36,13 +36,6 @@ class Job final : public ops::Peers {
   // Every rank's message, in rank order. All ranks call it together.
   std::vector<Bytes> gather(Bytes mine);
 
-  template <Plain T>
-  std::vector<T> gather_values(const T& mine) {
-    std::vector<T> values;
-    for (const Bytes& message : gather(Writer()(mine).take())) Reader{message}(values.emplace_back());
-    return values;
-  }
-
   // Sends to ranks [first, end) without waiting.
   void post(int32_t first, int32_t end, Channel channel, Bytes message);
   // Waits until what was posted to the ranks below `end` needs no more help from this one.

@@ -108,7 +108,7 @@ class Replies:
 
 
 def _compare_until_they_part(text: Text, idle: Client, comparison: Comparison) -> None:
-    """For a prompt that token ids cannot repeat. Where two greedy texts part, their best scores still agree."""
+    """For a prompt that token ids cannot repeat. Where greedy texts part, their best scores still agree."""
     tokens, logprobs = ask_once(idle, text.ask)
     parts = (place for place, pair in enumerate(zip(tokens, text.tokens, strict=False)) if pair[0] != pair[1])
     _compare_scores(text, logprobs[: next(parts, len(tokens)) + 1], BFLOAT16_TOLERANCE, comparison)

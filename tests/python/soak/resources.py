@@ -82,7 +82,7 @@ class Footprint:
             status = Path(f"/proc/{pid}/status").read_text()
             sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
             if sizes["VmSize"] < SANITIZER_ADDRESS_SPACE:
-                memory[f"rank {rank}"] = sizes["VmRSS"]
+                memory[f"rank {rank}"] = sizes["RssAnon"] + sizes["RssShmem"]  # files' pages come and go
         if TEST_DEVICE == "cuda" and shutil.which("nvidia-smi"):
             query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
             used = subprocess.run(query, capture_output=True, text=True, check=True).stdout

@@ -23,7 +23,7 @@ WARM_UP_ROUNDS = 2
 MOST_EXTRA_ROUNDS = 30
 QUIET_CLIENTS = 2  # in every third round, since a crowd leaves no prefix on the device
 
-# By ranks and exactness: the bytes in one of k3-mini's pages, and the pages that a sequence has before its tokens.
+# By ranks and exactness: the bytes in one of k3-mini's pages, and a sequence's pages before its tokens'.
 CACHE_SHAPES = {
     (1, True): (294912, 7),
     (2, True): (294912, 5),
@@ -188,7 +188,7 @@ def stress(server: Server, settings: Settings) -> tuple[Replies, Json]:
 
 
 def soak(settings: Settings) -> Json:
-    """What was done and measured. Wrong replies are listed in it, and any other fault is an AssertionError."""
+    """What was done and measured. Wrong replies are listed in it; any other fault is an AssertionError."""
     with start_busy_server(settings) as server:
         try:
             replies, report = stress(server, settings)

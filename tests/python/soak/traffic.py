@@ -1,4 +1,4 @@
-"""Seeded requests of every kind. They repeat, so that an idle server can answer each greedy one in little time."""
+"""Seeded requests of every kind. They repeat, so an idle server can soon answer each greedy one."""
 
 import base64
 import json
