@@ -78,6 +78,14 @@ std::optional<Shape> read_counts(simdjson::simdjson_result<simdjson::dom::elemen
   return counts;
 }
 
+// Whether the product of any of its extents fits, even where another is zero.
+bool is_countable(const Shape& shape) {
+  int64_t product = 1;
+  return std::ranges::none_of(shape, [&](int64_t extent) {
+    return __builtin_mul_overflow(product, std::max<int64_t>(extent, 1), &product);
+  });
+}
+
 // A header entry. Its offsets count from the end of the header.
 struct Entry {
   StoredTensor tensor;
@@ -91,7 +99,7 @@ Entry read_entry(const MappedFile& file, std::string_view name, simdjson::dom::e
     damaged(file, fmt::format("tensor {} has no dtype", name));
   }
   std::optional<Shape> shape = read_counts(fields["shape"]);
-  if (!shape) damaged(file, fmt::format("tensor {} has no valid shape", name));
+  if (!shape || !is_countable(*shape)) damaged(file, fmt::format("tensor {} has no valid shape", name));
   const std::optional<Shape> offsets = read_counts(fields["data_offsets"]);
   if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back()) {
     damaged(file, fmt::format("tensor {} has no valid data_offsets", name));

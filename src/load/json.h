@@ -45,7 +45,7 @@ auto read_versioned(const std::filesystem::path& path, std::string_view format, 
     if (find(file, "/format") != std::string(format)) {
       throw Error(fmt::format("its \"format\" is not \"{}\"", format));
     }
-    if (const int version = file.at("format_version").get<int>(); version < 1 || version > newest) {
+    if (const auto version = file.at("format_version").get<double>(); version < 1 || version > newest) {
       throw Error(fmt::format("it has format version {}, and this Causeway reads up to {}", version, newest));
     }
     return read(file);

@@ -28,7 +28,7 @@ std::string_view text_of(const Value& value) {
 
 void read_count(const Value& value, std::optional<int64_t>& count) {
   int64_t number = 0;
-  if (value.get(number) == simdjson::SUCCESS && number >= 0) count = number;
+  if (value.get(number) == simdjson::SUCCESS && number >= 0 && number <= kLargestCount) count = number;
 }
 
 bool is_present(const Value& value) { return value.error() == simdjson::SUCCESS && !value.is_null(); }

@@ -9,6 +9,9 @@
 
 namespace causeway::load {
 
+// No true count of tokens is larger, and millions of these add up within 64 bits.
+constexpr int64_t kLargestCount = int64_t{1} << 40;
+
 struct Reply {
   std::string content;
   std::string reasoning;  // and the text of tool calls

@@ -1,8 +1,12 @@
 #include "load/result_file.h"
 
+#include <cmath>
+#include <type_traits>
+
 #include "load/figures.h"
 #include "load/findings.h"
 #include "load/json.h"
+#include "load/reply_stream.h"
 
 namespace causeway::load {
 namespace {
@@ -92,13 +96,26 @@ struct Writer {
   }
 };
 
+// Whether a T holds the number, with room to add up a level's counts.
+template <typename T>
+bool fits(const Json& number) {
+  const auto value = number.get<double>();
+  if constexpr (std::is_same_v<T, uint64_t>)
+    return !number.is_number_float() || (value >= 0 && value < 0x1p64);
+  if constexpr (std::is_same_v<T, int64_t>) return std::abs(value) <= kLargestCount;
+  if constexpr (std::is_same_v<T, int>) return std::abs(value) < 0x1p31;
+  return true;
+}
+
 struct Reader {
   const Json& json;
 
   template <typename T>
   void operator()(const char* name, T& value) const {
+    const Json& field = find(json, name);
+    if (field.is_number() && !fits<T>(field)) throw Error(fmt::format("{} is out of range", name + 1));
     try {
-      find(json, name).get_to(value);
+      field.get_to(value);
     } catch (const Json::type_error&) {
       throw Error(fmt::format("{} is missing or has the wrong type", name + 1));
     }

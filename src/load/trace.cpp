@@ -21,6 +21,7 @@ namespace {
 using report::Records;
 
 constexpr int64_t kMostTokens = 1 << 24;
+constexpr double kLongestTraceSeconds = 9e9;  // as nanoseconds, it fits 64 bits
 
 std::vector<report::Column> trace_columns() {
   return {{"timestamp", {"time", "arrival", "arrival_time", "datetime"}},
@@ -65,7 +66,11 @@ std::vector<double> read_arrivals(const Records& records, const TraceOptions& op
     }
     const double tick = seconds_per_tick(records, column, times.front(), options);
     const double earliest = std::ranges::min(times);
-    for (double& time : times) time = std::round((time - earliest) * tick * 1e6) / 1e6;
+    for (size_t row = 0; row < times.size(); ++row) {
+      times[row] = std::round((times[row] - earliest) * tick * 1e6) / 1e6;
+      if (times[row] > kLongestTraceSeconds)
+        records.fail(row, column, "is centuries after the earliest time");
+    }
     return times;
   }
   return {};

@@ -106,7 +106,9 @@ std::string wrap(std::string_view title, double bottom, std::string_view svg,
       escape_html(title), kWidth, bottom + 50, svg, legend, key);
 }
 
-bool is_finite(const Point& point) { return std::isfinite(point.x) && std::isfinite(point.y); }
+// Beyond these sizes an axis's step may round to zero or infinity.
+bool can_plot(double value) { return value == 0 || (std::abs(value) > 1e-100 && std::abs(value) < 1e100); }
+bool can_plot(const Point& point) { return can_plot(point.x) && can_plot(point.y); }
 
 // Writes each label beside its point, unless it would cover an earlier one.
 class Labels {
@@ -136,7 +138,7 @@ std::string draw(const Series& series, std::string_view ink, const Axis& x, cons
   std::string path;
   std::string marks;
   for (const Point& point : series.points) {
-    if (!is_finite(point)) continue;
+    if (!can_plot(point)) continue;
     const double left = x.place(point.x);
     const double top = y.place(point.y);
     path += fmt::format("{:.1f},{:.1f} ", left, top);
@@ -216,7 +218,7 @@ std::string to_html(const LineChart& chart) {
   for (const Series& series : chart.series) {
     names.push_back(series.name);
     for (const Point& point : series.points) {
-      if (!is_finite(point)) continue;
+      if (!can_plot(point)) continue;
       most_x = std::max(most_x, point.x);
       least_y = std::min(least_y, point.y);
       most_y = std::max(most_y, point.y);

@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::string_view kTagNames[] = {"think",    "response", "tools",  "call",
                                           "argument", "json",     "message"};
+// These take no attributes, so the text after them streams even if the separator never comes.
+constexpr std::string_view kBareTagNames[] = {"think", "response"};
 
 std::string_view without_leading_whitespace(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of(kJsonWhitespace), text.size()));
@@ -72,15 +74,11 @@ K3Parser::K3Parser(const Tokenizer& tokenizer, K3Markers markers, ReplyMode mode
 void K3Parser::push(TokenId id, ReplyText& text) {
   const Token& token = tokenizer_.token(id);
   add_text(token.is_control() ? stream_.finish() : stream_.push(token.bytes), text);
-  if (token.is_control()) {
-    end_tag(id == markers_.separator, text);
-    if (id == markers_.open) tag_ = Tag::kOpening;
-    if (id == markers_.close) tag_ = Tag::kClosing;
-    if (id == markers_.end_of_message) enter(Element::kNone, text);
-  } else if (tag_text_ == "think" || tag_text_ == "response") {
-    // These take no attributes, so the text after them streams even if the separator never comes.
-    end_tag(/*by_separator=*/false, text);
-  }
+  if (!token.is_control()) return;
+  end_tag(id == markers_.separator, text);
+  if (id == markers_.open) tag_ = Tag::kOpening;
+  if (id == markers_.close) tag_ = Tag::kClosing;
+  if (id == markers_.end_of_message) enter(Element::kNone, text);
 }
 
 void K3Parser::finish(Ending ending, ReplyText& text) {
@@ -92,8 +90,14 @@ void K3Parser::finish(Ending ending, ReplyText& text) {
 
 void K3Parser::add_text(std::string_view body, ReplyText& text) {
   if (tag_ != Tag::kNone) {
+    const size_t held = tag_text_.size();
     tag_text_ += body;
-    return;
+    const auto* name =
+        std::ranges::find_if(kBareTagNames, [&](auto bare) { return tag_text_.starts_with(bare); });
+    if (name == std::end(kBareTagNames)) return;
+    body.remove_prefix(name->size() - held);
+    tag_text_ = *name;
+    end_tag(/*by_separator=*/true, text);
   }
   if (element_ == Element::kNone) {
     // Between elements whitespace means nothing, and anything else is an answer that lost its tag.

@@ -55,8 +55,9 @@ Pattern::Pattern(std::string_view expression) {
   const std::string translated = to_pcre2_dialect(expression);
   int error = 0;
   PCRE2_SIZE offset = 0;
-  code_.reset(pcre2_compile(units_of(translated), translated.size(),
-                            PCRE2_UTF | PCRE2_UCP | PCRE2_ALT_EXTENDED_CLASS, &error, &offset, nullptr),
+  // \C would cut a character, and the pieces are matched again with no check of their UTF-8.
+  constexpr uint32_t kOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_ALT_EXTENDED_CLASS | PCRE2_NEVER_BACKSLASH_C;
+  code_.reset(pcre2_compile(units_of(translated), translated.size(), kOptions, &error, &offset, nullptr),
               pcre2_code_free);
   if (!code_) throw Error("the pattern " + std::string(expression) + " does not compile: " + describe(error));
   pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);  // where this fails, matching is interpreted

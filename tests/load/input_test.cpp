@@ -92,6 +92,7 @@ TEST(Trace, RefusesWhatItWouldHaveToGuess) {
   const std::pair<const char*, const char*> cases[] = {
       {"time,isl,osl\n0,1,1\n5,1,1", "line 2: time is \"0\", which could be seconds or milliseconds"},
       {"timestamp,input_length,output_length\n0,1,1\n,1,1", "line 3: timestamp is \"\""},
+      {"time_s,isl,osl\n0,1,1\n1e308,1,1", "line 3: time_s is \"1e308\", which is centuries after"},
       {"isl,osl\n1,1\n,1", "line 3: no input_length"},
       {"isl,osl,hash_ids\n32,1,\"[1, 2]\"", "--trace-block-size"},
       {"{\"messages\":\"hi\",\"osl\":1}", "not a JSON list of messages"},

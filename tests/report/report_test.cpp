@@ -67,8 +67,9 @@ TEST(Charts, DrawOnlyFinitePointsAndTheObjective) {
   EXPECT_THAT(chart, testing::ContainsRegex("points='[0-9.,]+ [0-9.,]+ '"));
   EXPECT_THAT(chart, HasSubstr("objective: 25.0"));
   EXPECT_THAT(chart, HasSubstr("log scale"));
+  const std::string extremes = to_html(LineChart{.series = {{"a", {{5e-324, 5e-324}, {1, 1.79e308}}}}});
   for (const std::string& svg :
-       {chart, to_html(LineChart{}), to_html(BarChart{"", "", {"a"}, {{"b", {NAN}}}})}) {
+       {chart, extremes, to_html(LineChart{}), to_html(BarChart{"", "", {"a"}, {{"b", {NAN}}}})}) {
     EXPECT_THAT(svg, Not(testing::ContainsRegex("nan|inf")));
   }
 }

@@ -85,6 +85,9 @@ TEST(TokenizerJson, NamesWhatItWouldNotHonour) {
       {R"({"normalizer": {"type": "NFKC"}})", "the normalizer NFKC"},
       {R"({"pre_tokenizer": {"type": "Metaspace"}})", "does not end in ByteLevel"},
       {R"({"pre_tokenizer": {"add_prefix_space": true}})", "add_prefix_space"},
+      {R"({"pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+          {"type": "Split", "pattern": {"Regex": "\\C"}, "behavior": "Isolated"}, {"type": "ByteLevel"}]}})",
+       "does not compile"},
       {R"({"decoder": {"type": "WordPiece"}})", "the decoder WordPiece"},
       {R"({"post_processor": {"type": "RobertaProcessing"}})", "the post_processor RobertaProcessing"},
       {R"({"added_tokens": [{"id": 14, "content": "<s>", "rstrip": true}]})",
