@@ -2,6 +2,10 @@
 if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   return()
 endif()
+if(CAUSEWAY_SANITIZE)
+  causeway_test(wave SOURCES sanitized_test.cpp)
+  return()
+endif()
 
 add_library(wave_model STATIC
   block.cpp fiber.cpp instructions.cpp launch.cpp runtime.cpp shared_memory.cpp symbols.cpp)
