@@ -16,11 +16,11 @@ run() {
   local target=$1 folder=$2
   mkdir -p "$folder/corpus"
   if [[ $target == request ]]; then  # the schemas of the grammar's own tests are seeds too
-    sed 's/^/80/' tests/data/schemas/*.jsonl | split --lines 1 - "$folder/corpus/schema-"
+    sed 's/^/80/' tests/data/schemas/accepted.jsonl | split --lines 1 - "$folder/corpus/schema-"
   fi
   "$build/fuzz_$target" -dict="tests/fuzz/dictionaries/$target.dict" -max_len=4096 -timeout=120 \
-    -artifact_prefix="$folder/" -print_final_stats=1 "$folder/corpus" "tests/fuzz/inputs/$target" \
-    2>"$folder/log" &
+    -artifact_prefix="$folder/" -print_final_stats=1 -print_funcs=0 -entropic_scale_per_exec_time=1 \
+    "$folder/corpus" "tests/fuzz/inputs/$target" 2>"$folder/log" &
   local fuzzer=$! ticks stat
   ticks=$((seconds * $(getconf CLK_TCK)))
   trap 'kill "$!"; exit 130' INT TERM

@@ -1,0 +1,146 @@
+// A request's body, through to its prompt, its grammar and a random reply under that grammar.
+// The choices: 0 to 3 a route in kJobs, 4 to 7 one in kLookups, or 8 a schema; then 0 for K3 or 1 for ChatML.
+// No domain is allowed for images, so no URL is ever fetched.
+#include <fmt/format.h>
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "checkpoint/file.h"
+#include "engine/validate.h"
+#include "fuzz/input.h"
+#include "fuzz/targets.h"
+#include "fuzz/vocabularies.h"
+#include "grammar/walker.h"
+#include "server/choice_decoder.h"
+#include "server/errors.h"
+#include "server/routes.h"
+#include "server/scripted_engine.h"
+
+namespace causeway::fuzz {
+namespace {
+
+constexpr int32_t kVocab = 288;      // the bytes, the tags and some padding
+constexpr TokenId kEndOfTurn = 256;  // in both vocabularies
+constexpr int32_t kLongestReply = 48;
+
+class ValidatingEngine final : public ScriptedEngine {
+ public:
+  const EngineInfo& info() const override { return limits_; }
+  void validate(const Request& request) const override {
+    validate_request(request, kVocab, limits_.max_model_len, limits_.max_image_tokens);
+  }
+
+ private:
+  EngineInfo limits_{
+      .vocab_size = kVocab, .max_model_len = 4096, .eos_tokens = {kEndOfTurn}, .max_image_tokens = 4};
+};
+
+struct Service {
+  explicit Service(void (*write_tokenizer)(const TempFolder&))
+      : model(write_model(write_tokenizer), "m"), context(model, engine, {}) {}
+
+  std::filesystem::path write_model(void (*write_tokenizer)(const TempFolder&)) const {
+    write_tokenizer(folder);
+    folder.write("preprocessor_config.json", read_text_file("tests/data/k3-mini/preprocessor_config.json"));
+    return folder.path();
+  }
+
+  TempFolder folder;
+  ServedModel model;
+  ValidatingEngine engine;
+  RouteContext context;
+};
+
+void check_json(std::string_view text) { ensure(is_json(text), "all that the server sends is JSON"); }
+
+// As an engine might answer. The walker throws if the constraint's masks are empty or disagree with it.
+Update answer(const Request& request, const Tokenizer& tokenizer, uint64_t seed) {
+  std::optional<std::vector<TokenId>> reply = tokenizer.encode("a \"b\"\né", ControlSpellings::kPlainText);
+  if (request.constraint) {
+    reply = grammar::Walker(tokenizer, kVocab, kEndOfTurn, seed).walk(*request.constraint, kLongestReply);
+  }
+  Update update{.finish = reply ? FinishReason::kStop : FinishReason::kLength};
+  if (!reply) return update;
+  reply->push_back(kEndOfTurn);
+  for (const TokenId token : *reply) {
+    update.generated.push_back({token, -1, std::vector<ops::TokenLogprob>(request.top_logprobs)});
+  }
+  return update;
+}
+
+// Returns the first choice.
+ChoiceOutput check_job(ReplyWriter& writer, const RouteContext& context, uint64_t seed) {
+  const Job& job = writer.job();
+  std::vector<ChoiceOutput> outputs(job.num_choices(), {.finish = FinishReason::kLength});
+  const Request request = job.request_for(0);
+  context.generator.validate(request);
+  context.generator.validate(job.request_for(job.num_choices() - 1));
+  outputs.front() = {};
+  ChoiceDecoder(writer.make_parser(), job.stop)
+      .decode(answer(request, context.model.text.tokenizer(), seed), outputs.front());
+  if (!job.streams) {
+    check_json(writer.whole_reply(outputs, {}));
+    return outputs.front();
+  }
+  for (const std::vector<Event>& events :
+       {writer.choice_events(0, outputs.front(), {}), writer.closing_events({})}) {
+    for (const Event& event : events) {
+      ensure(event.data.find_first_of("\r\n") == std::string::npos, "an event is one line");
+      if (event.data != "[DONE]") check_json(event.data);
+    }
+  }
+  return outputs.front();
+}
+
+// Nothing if `route` refuses the body, which it may do only with a RequestError.
+template <typename Route>
+auto read(Route route, std::string body, const RouteContext& context)
+    -> std::optional<decltype(route(Field::parse_body(body), context))> {
+  try {
+    return route(Field::parse_body(std::move(body)), context);
+  } catch (const RequestError& error) {
+    check_json(openai_error_body(to_api_error(error)));
+    check_json(anthropic_error_body(to_api_error(error)));
+    return std::nullopt;
+  }
+}
+
+// `format` is the object that holds a response's schema.
+void check_schema(std::string_view format, const RouteContext& context) {
+  if (!is_json(format)) return;
+  const auto writer = read(
+      openai::prepare_completion,
+      fmt::format(R"({{"prompt":"a","response_format":{{"type":"json_schema","json_schema":{}}}}})", format),
+      context);
+  if (!writer) return;
+  const ChoiceOutput output = check_job(**writer, context, format.size());
+  // The parser refuses a number that no double holds, which is JSON all the same.
+  const std::optional<std::string> fault = json_fault(output.text.content());
+  ensure(output.finish != FinishReason::kStop || !fault || fault->find("overflow") != std::string::npos,
+         "a finished reply under a schema is JSON");
+}
+
+}  // namespace
+
+void request(std::string_view bytes) {
+  static const Service services[] = {Service(write_k3_tokenizer), Service(write_chatml_tokenizer)};
+  constexpr std::array kJobs{openai::prepare_chat, openai::prepare_completion, responses::prepare,
+                             anthropic::prepare};
+  constexpr std::array kLookups{openai::tokenize, openai::detokenize, responses::count_tokens,
+                                anthropic::count_tokens};
+  Input input(bytes);
+  const size_t route = input.choose(kJobs.size() + kLookups.size() + 1);
+  const RouteContext& context = services[input.choose(2)].context;
+  const std::string body(input.rest());
+  if (route < kJobs.size()) {
+    if (const auto writer = read(kJobs[route], body, context)) check_job(**writer, context, body.size());
+  } else if (route < kJobs.size() + kLookups.size()) {
+    if (const auto reply = read(kLookups[route - kJobs.size()], body, context)) check_json(*reply);
+  } else {
+    check_schema(body, context);
+  }
+}
+
+}  // namespace causeway::fuzz
