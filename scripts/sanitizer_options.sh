@@ -5,6 +5,7 @@
 set_sanitizer_options() {
   local common="halt_on_error=1 log_path='$1' external_symbolizer_path='$PWD/.env/sanitize/bin/llvm-symbolizer'"
   export ASAN_OPTIONS="$common check_initialization_order=1"
+  export LSAN_OPTIONS="suppressions='$PWD/tests/support/leaks.supp' print_suppressions=0"
   export UBSAN_OPTIONS="$common print_stacktrace=1"
   export TSAN_OPTIONS="$common second_deadlock_stack=1"
 }
