@@ -13,6 +13,8 @@ source scripts/sanitizer_options.sh
 set_sanitizer_options "$reports/sanitizer"
 CAUSEWAY_SANITIZE=$(sed -n 's/^CAUSEWAY_SANITIZE:STRING=//p' "$build/CMakeCache.txt")
 export CAUSEWAY_SANITIZE
+# Open MPI would map a table at an address that ThreadSanitizer keeps for itself.
+if [[ $CAUSEWAY_SANITIZE == thread ]]; then export PMIX_MCA_gds=hash; fi
 scripts/environment.sh pytest
 
 status=0
