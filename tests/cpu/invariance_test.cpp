@@ -16,6 +16,12 @@ namespace {
 std::atomic<int64_t> heap_allocations = 0;
 }
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+// A sanitizer keeps the allocator for itself, and calls this on each allocation.
+extern "C" void __sanitizer_malloc_hook(const volatile void* /*memory*/, size_t /*bytes*/) {
+  ++heap_allocations;
+}
+#else
 void* operator new(size_t bytes) {
   ++heap_allocations;
   void* memory = std::malloc(bytes);
@@ -24,6 +30,7 @@ void* operator new(size_t bytes) {
 }
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+#endif
 
 namespace causeway::cpu {
 namespace {
