@@ -7,6 +7,9 @@ namespace {
 
 // While drafts lose, probes may take this share of the time. Drafts that cost less are made anyway.
 constexpr double kProbeShare = 0.015;
+// The share falls towards this while probes keep losing, and is whole again once drafts win.
+constexpr double kLeastProbeShare = 0.004;
+constexpr double kProbeShareDecay = 0.8;
 constexpr int32_t kProbeTokens = 4;
 
 // What is left of the tallies after each step that adds to them. Probes are rare, so each counts for more.
@@ -121,6 +124,7 @@ Drafting DraftPolicy::next_drafting(std::span<const DraftCandidate> rows, const 
   is_winning_ = best.budget > 0 && best.tokens_per_ms > load.rows / plain_ms;
   if (is_winning_) {
     probe_savings_ms_ = 0;
+    probe_patience_ = 1;
     return Drafting::kOn;
   }
 
@@ -128,9 +132,10 @@ Drafting DraftPolicy::next_drafting(std::span<const DraftCandidate> rows, const 
   const bool is_cheap = draft_ms <= kProbeShare * plain_ms;
   const double probe_ms =
       (is_cheap ? 0 : draft_ms) + std::max(0.0, step_ms(load, std::min(load.rows, kProbeTokens)) - plain_ms);
-  probe_savings_ms_ += kProbeShare * plain_ms;
+  probe_savings_ms_ += std::max(kProbeShare * probe_patience_, kLeastProbeShare) * plain_ms;
   if (probe_savings_ms_ < probe_ms) return is_cheap ? Drafting::kOn : Drafting::kOff;
   probe_savings_ms_ = 0;
+  probe_patience_ *= kProbeShareDecay;
   return Drafting::kProbe;
 }
 

@@ -85,6 +85,7 @@ class DraftPolicy {
   bool is_fixed_;
   bool is_winning_ = true;
   double probe_savings_ms_ = 0;
+  double probe_patience_ = 1;   // what is left of the probes' share
   DraftGains usual_outlook_{};  // for a sequence with none of its own
   // By place in the draft, of tokens that were checked after all before them were accepted.
   std::array<Tally, ops::kMaxDraftTokens> tallies_{};
