@@ -84,9 +84,12 @@ class Footprint:
             if sizes["VmSize"] < SANITIZER_ADDRESS_SPACE:
                 memory[f"rank {rank}"] = sizes["RssAnon"] + sizes["RssShmem"]  # files' pages come and go
         if TEST_DEVICE == "cuda" and shutil.which("nvidia-smi"):
-            query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-            used = subprocess.run(query, capture_output=True, text=True, check=True).stdout
-            memory["GPUs"] = MIB * sum(map(int, used.split()))
+            # By process, since the card may have other users. Some containers list none.
+            query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+            listed = subprocess.run(query, capture_output=True, text=True, check=True).stdout
+            for pid, used in re.findall(r"(\d+), (\d+)", listed):
+                if int(pid) in ranks:
+                    memory[f"rank {ranks.index(int(pid))} on its GPU"] = MIB * int(used)
         return Footprint(memory, sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in ranks))
 
     def check_against(self, earlier: "Footprint") -> None:

@@ -24,11 +24,12 @@ MOST_EXTRA_ROUNDS = 30
 QUIET_CLIENTS = 2  # in every third round, since a crowd leaves no prefix on the device
 
 # By ranks and exactness: the bytes in one of k3-mini's pages, and a sequence's pages before its tokens'.
+# A GPU keeps the draft's window in bfloat16, in fewer pages.
 CACHE_SHAPES = {
     (1, True): (294912, 7),
     (2, True): (294912, 5),
-    (1, False): (147456, 13),
-    (2, False): (147456, 7),
+    (1, False): (147456, 13 if TEST_DEVICE == "cpu" else 11),
+    (2, False): (147456, 7 if TEST_DEVICE == "cpu" else 6),
 }
 
 # A run goes on until each of these has happened.
@@ -95,11 +96,12 @@ class Load:
         self._lock = threading.Lock()
         self._has_failed = False
 
-    def run_round(self, clients: int) -> Holdings:
+    def run_round(self, clients: int, is_extra: bool) -> Holdings:
         """Checks the server's accounts throughout, and returns them once it is idle again."""
         settings = self._settings
         quota = self.sent.total() + settings.requests / ROUNDS if settings.requests else float("inf")
-        deadline = time.monotonic() + (settings.seconds / ROUNDS if settings.seconds else float("inf"))
+        rounds = ROUNDS * (MOST_EXTRA_ROUNDS if is_extra else 1)
+        deadline = time.monotonic() + (settings.seconds / rounds if settings.seconds else float("inf"))
         with ThreadPoolExecutor(clients) as pool:
             busy = {
                 pool.submit(self._run_client, chance, quota, deadline) for chance in self._chances[:clients]
@@ -163,7 +165,8 @@ def stress(server: Server, settings: Settings) -> tuple[Replies, Json]:
     footprints: list[Footprint] = []
     while len(footprints) < ROUNDS or not all(count_events(server).values()):
         assert len(footprints) < ROUNDS + MOST_EXTRA_ROUNDS, f"too little happened: {count_events(server)}"
-        holdings = load.run_round(QUIET_CLIENTS if len(footprints) % 3 == 1 else settings.clients)
+        clients = QUIET_CLIENTS if len(footprints) % 3 == 1 else settings.clients
+        holdings = load.run_round(clients, is_extra=len(footprints) >= ROUNDS)
         footprints.append(Footprint.of(server))
         print(f"{load.sent.total()} requests: {count_events(server)}", file=sys.stderr)
     seconds = time.monotonic() - start
