@@ -10,7 +10,8 @@ source "$(dirname "$0")/common.sh"
 build=${1:?usage: scripts/check_amd_assembly.sh BUILD_FOLDER}
 
 # SOURCE:KERNEL, as patterns. Each must match a kernel.
-hot="product:stream_kernel product:tiled_kernel experts:stream_kernel experts:staged_kernel
+hot="linear:stream_kernel linear:tiled_kernel experts:stream_kernel experts:staged_kernel
+     head_products:head_product_kernel
      mla:attention_kernel grouped_attention:attention_kernel kda_prepare:prepare_kernel kda_chunked:scan_kernel"
 
 status=0

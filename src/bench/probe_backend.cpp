@@ -62,6 +62,8 @@ class Probe final : public ProbeBackend {
     return times;
   }
 
+  const ops::KernelLog& real_kernel_log() const override { return real_.kernel_log(); }
+
   void begin_step(const ops::BeginStepArgs& args) override {
     if (is_timing_) note("", {});
     real_.begin_step(args);
@@ -106,6 +108,19 @@ class Probe final : public ProbeBackend {
   void experts(const ops::ExpertsArgs& args) override {
     real_.experts(args);
     if (is_timing_) note("experts", work_of(args, real_));
+  }
+  void gather_and_route(const ops::AllGatherArgs& gather, const ops::RouteArgs& routing,
+                        const ops::ActivateArgs& activation) override {
+    real_.gather_and_route(gather, routing, activation);
+    if (is_timing_) {
+      note("route",
+           moving({gather.transfers[0].out, gather.transfers[0].stand_in, gather.transfers[1].stand_in,
+                   routing.logits, activation.gate, activation.up, activation.out}));
+    }
+  }
+  void experts_and_norm(const ops::ExpertsArgs& products, const ops::RmsNormArgs& norm) override {
+    real_.experts_and_norm(products, norm);
+    if (is_timing_) note("experts", work_of(products, real_));
   }
   void kda(const ops::KdaArgs& args) override {
     real_.kda(args);

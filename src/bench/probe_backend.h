@@ -24,6 +24,7 @@ class ProbeBackend : public ops::Backend {
   virtual void start_timing(int32_t context) = 0;
   // Waits for the device. The op that is furthest from its floor comes first.
   virtual std::vector<OpTime> stop_timing() = 0;
+  virtual const ops::KernelLog& real_kernel_log() const = 0;
 };
 
 // In place of n-gram drafts, of which random text has none, each of `slots` always gets a whole draft of its

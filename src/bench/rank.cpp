@@ -97,8 +97,10 @@ void run_trials(std::span<const RankTrial> trials, const model::ModelSource& sou
   for (const std::string& line : real.kernel_log().stop()) log_info("kernel for {}", line);
 
   for (const RankTrial& trial : trials) {
-    const RankResult& result = report.results.emplace_back(price_rank_case(
-        trial.rank_case, measure_rank_trial(trial, leader, *backend), floor, report.skew > 0));
+    const RankMeasurement measurement = measure_rank_trial(trial, leader, *backend);
+    RankResult& result =
+        report.results.emplace_back(price_rank_case(trial.rank_case, measurement, floor, report.skew > 0));
+    result.kernels = kernels_per_layer(measurement.kernels, source.config);
     log_info("{}: {:.2f} ms, {:.2f} priced, floor {:.2f}; {:.1f} experts a layer, {:.1f} if uniform",
              result.name, result.median_ms, result.priced_ms, result.floor_ms, result.distinct_experts,
              result.uniform_experts);

@@ -33,6 +33,8 @@ std::string ops_table(const RankResult& result) {
     all.floor_ms += op.floor_ms;
   }
   add_row(all);
+  if (result.kernels.kda > 0) text += fmt::format("A KDA layer launches {} kernels.\n", result.kernels.kda);
+  if (result.kernels.mla > 0) text += fmt::format("An MLA layer launches {} kernels.\n", result.kernels.mla);
   return text;
 }
 
@@ -170,6 +172,8 @@ std::string RankReport::json() const {
       cases.back()["speed_up_curve"].push_back(
           {{"assumed_accepted_length", length}, {"speed_up", speed_up(result, length)}});
     }
+    if (result.kernels.kda > 0) cases.back()["kda_layer_kernels"] = result.kernels.kda;
+    if (result.kernels.mla > 0) cases.back()["mla_layer_kernels"] = result.kernels.mla;
     for (const OpTime& op : result.ops) {
       cases.back()["ops"].push_back({{"name", op.name},
                                      {"calls", op.calls},

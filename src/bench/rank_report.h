@@ -25,6 +25,7 @@ struct RankResult {
   int64_t wire_bytes = 0;
   std::string plain_name;  // for a round, the case that it is compared with
   std::vector<OpTime> ops;
+  KernelsPerLayer kernels;
 
   // Fewer experts mean fewer bytes, so a time with skewed routing would flatter us.
   bool routing_is_uniform() const { return distinct_experts >= 0.95 * uniform_experts; }

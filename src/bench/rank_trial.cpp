@@ -22,16 +22,15 @@ constexpr int32_t kTrailingRounds = 3;
 // While there is an observer the engine uses no graph, and one that reads no activation changes no op.
 class ExpertCounter : public model::Observer {
  public:
-  explicit ExpertCounter(ops::Backend* backend) : backend_(backend) {}  // null counts nothing
+  explicit ExpertCounter(ops::Backend& backend) : backend_(backend) {}
 
   bool reads_activations() const override { return false; }
 
   void on_routing(int32_t /*layer*/, const ops::ExpertChoice* choices, int32_t tokens,
                   int32_t top_k) override {
-    if (backend_ == nullptr) return;
     std::vector<ops::ExpertChoice> on_host(static_cast<size_t>(tokens) * top_k);
-    backend_->download(on_host.data(), reinterpret_cast<const std::byte*>(choices),
-                       static_cast<int64_t>(on_host.size() * sizeof(ops::ExpertChoice)));
+    backend_.download(on_host.data(), reinterpret_cast<const std::byte*>(choices),
+                      static_cast<int64_t>(on_host.size() * sizeof(ops::ExpertChoice)));
     std::vector<int32_t> uses(ops::kMaxExperts);
     for (const ops::ExpertChoice& choice : on_host) ++uses.at(choice.expert);
     distinct_ += static_cast<double>(ops::kMaxExperts - std::ranges::count(uses, 0));
@@ -43,7 +42,7 @@ class ExpertCounter : public model::Observer {
   double busiest_share() const { return busiest_ / std::max(layers_, 1); }
 
  private:
-  ops::Backend* backend_;
+  ops::Backend& backend_;
   double distinct_ = 0;
   double busiest_ = 0;
   int32_t layers_ = 0;
@@ -119,16 +118,17 @@ class Workload {
 
   // Observing waits for the device in every layer, so it has a step of its own.
   ExpertCounter count_experts() {
-    ExpertCounter counter(&leader_.runner().backend());
+    ExpertCounter counter(leader_.runner().backend());
     observed(counter, [&] { step(); });
     return counter;
   }
 
-  std::vector<OpTime> time_ops(ProbeBackend& backend) {
-    ExpertCounter no_counter(nullptr);
+  void time_ops(ProbeBackend& backend, RankMeasurement& measurement) {
+    KernelCounter kernels(backend.real_kernel_log());
     backend.start_timing(case_.cached);
-    observed(no_counter, [&] { round(); });
-    return backend.stop_timing();
+    observed(kernels, [&] { round(); });
+    measurement.ops = backend.stop_timing();
+    measurement.kernels = kernels.counts();
   }
 
   void drain() {
@@ -213,7 +213,7 @@ RankMeasurement measure_rank_trial(const RankTrial& trial, Leader& leader, Probe
                             backend.allocation_count() - allocations));
   }
   measurement.median_ms = median(std::move(milliseconds));
-  if (trial.times_ops) measurement.ops = workload.time_ops(backend);
+  if (trial.times_ops) workload.time_ops(backend, measurement);
   const ExpertCounter experts = workload.count_experts();
   measurement.distinct_experts = experts.distinct();
   measurement.busiest_expert_share = experts.busiest_share();

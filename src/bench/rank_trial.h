@@ -6,6 +6,7 @@
 
 #include "bench/probe_backend.h"
 #include "bench/rank_cases.h"
+#include "bench/rank_kernels.h"
 #include "engine/leader.h"
 
 namespace causeway::bench {
@@ -32,6 +33,7 @@ struct RankMeasurement {
   double distinct_experts = 0;
   double busiest_expert_share = 0;  // of the step's tokens
   std::vector<OpTime> ops;
+  LayerKernels kernels;  // in the last step whose ops were timed
 };
 
 // Overwrites the cache. `leader` runs on `backend`, with a model that suits the case. Throws Error if a

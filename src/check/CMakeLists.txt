@@ -1,7 +1,7 @@
 causeway_library(check
   SOURCES
     cases.cpp guarded_memory.cpp records.cpp rig.cpp sequences.cpp statistics.cpp verdict.cpp
-    speculation_trial.cpp
+
     reference_attention.cpp reference_layers.cpp reference_sampling.cpp reference_speculation.cpp
     reference_step.cpp reference_vision.cpp
     kda_operands.cpp mla_calls.cpp mla_pages.cpp sample_call.cpp sampling_operands.cpp verify_call.cpp

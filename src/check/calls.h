@@ -17,6 +17,8 @@ struct RmsNormShape {
   int32_t tokens = 0;
   int32_t width = 0;
   bool reduces = false;  // with a stand-in, as below
+  int32_t first_col = 0;
+  int32_t dropped_cols = 0;  // at the end
 };
 Call rms_norm_call(Rig& rig, const RmsNormShape& shape);
 
@@ -60,6 +62,9 @@ struct RouteShape {
   float scale = 1;
   bool padded = false;
   RouterLogits logits = RouterLogits::kSpread;
+  // With either, the call is gather_and_route.
+  int32_t ranks = 0;         // among which the logits and a latent are split
+  int32_t shared_inner = 0;  // that is activated
 };
 Call route_call(Rig& rig, const RouteShape& shape);
 
@@ -74,6 +79,7 @@ struct ExpertsShape {
   bool skewed = false;  // every token chooses the last expert
   bool padded = false;
   int32_t input_exponent = 0;  // inputs are 2^this times their usual size, and gate and up the inverse
+  bool normed = false;         // the call is experts_and_norm, with a stand-in for other ranks
 };
 Call experts_call(Rig& rig, const ExpertsShape& shape);
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <memory>
 
@@ -87,15 +88,42 @@ Work experts_work(const ops::ExpertsArgs& args, const std::vector<ops::ExpertCho
           .flops = 2 * elements * products};
 }
 
+// The norm keeps all but its first 32 columns.
+Call with_norm(Rig& rig, const ops::ExpertsArgs& args, const std::function<Values()>& sum,
+               const Legend& legend, const Work& work) {
+  constexpr int32_t kFirstCol = 32;
+  const int64_t width = args.out.cols;
+  const Input others = rig.input("stand_in", args.out.rows, width, {0.25});
+  const VectorInput gain = rig.vector("gain", width, 1, 0.3);
+  const ops::RmsNormArgs norm{.in = args.out,
+                              .gain = gain.device,
+                              .epsilon = 1e-5F,
+                              .out = rig.output("normed", args.out.rows, width - kFirstCol),
+                              .reduction = {.pending = true, .stand_in = others.device},
+                              .first_col = kFirstCol};
+  const double tolerance = staged_tolerance(rig.device());
+  return {[=](ops::Backend& backend) { backend.experts_and_norm(args, norm); },
+          [=](Verdict& verdict) {
+            Values whole = sum();
+            std::ranges::transform(whole.cells, others.host->cells, whole.cells.begin(), std::plus<>());
+            verdict.compare(
+                "normed", norm.out,
+                reference::rms_norm(whole, *gain.host, norm.epsilon).slice_cols(kFirstCol, norm.out.cols),
+                tolerance, legend);
+          },
+          work};
+}
+
 std::string activate_label(const ActivateShape& shape) {
   return fmt::format("t{}_i{}_caps{}_{}", shape.tokens, shape.width, shape.activation.gate_cap,
                      shape.activation.up_cap);
 }
 
 std::string experts_label(const ExpertsShape& shape) {
-  return fmt::format("t{}_e{}_top{}_{}x{}_{}{}{}", shape.tokens, shape.experts, shape.top_k, shape.width,
+  return fmt::format("t{}_e{}_top{}_{}x{}_{}{}{}{}", shape.tokens, shape.experts, shape.top_k, shape.width,
                      shape.inner, shape.stored == DType::kU8 ? "mxfp4" : name_of(shape.stored),
-                     shape.skewed ? "_skewed" : "", shape.padded ? "_padded" : "");
+                     shape.skewed ? "_skewed" : "", shape.padded ? "_padded" : "",
+                     shape.normed ? "_normed" : "");
 }
 
 void add_activate_cases(std::vector<Case>& cases) {
@@ -127,11 +155,14 @@ Call activate_call(Rig& rig, const ActivateShape& shape) {
 }
 
 Call experts_call(Rig& rig, const ExpertsShape& shape) {
-  rig.reserve({.tokens = shape.tokens,
-               .experts = shape.experts,
-               .experts_per_token = shape.top_k,
-               .expert_width = shape.width,
-               .expert_inner = shape.inner});
+  if (shape.normed) rig.backend().connect({{.tensor = 8}, 3}, nullptr);
+  rig.reserve(
+      {.tokens = shape.tokens,
+       .experts = shape.experts,
+       .experts_per_token = shape.top_k,
+       .expert_width = shape.width,
+       .expert_inner = shape.inner,
+       .collective_bytes = shape.normed ? int64_t{shape.tokens} * shape.width * int64_t{sizeof(float)} : 0});
   const DType dtype = shape.stored == DType::kU8 ? DType::kU8 : rig.backend().weight_dtype(shape.stored);
   const Rig::SharedExperts shared = rig.experts({nullptr, dtype, shape.experts, shape.width, shape.inner});
   const auto exact = std::make_shared<std::vector<reference::Expert>>();
@@ -157,11 +188,10 @@ Call experts_call(Rig& rig, const ExpertsShape& shape) {
                               .activation = shape.activation,
                               .out = rig.output("out", shape.tokens, shape.width)};
   const double tolerance = staged_tolerance(rig.device());
+  const auto want = [=] { return reference::experts(*in.host, choices, *exact, shape.activation); };
+  if (shape.normed) return with_norm(rig, args, want, legend, experts_work(args, choices));
   return {[=](ops::Backend& backend) { backend.experts(args); },
-          [=](Verdict& verdict) {
-            verdict.compare("out", args.out, reference::experts(*in.host, choices, *exact, shape.activation),
-                            tolerance, legend);
-          },
+          [=](Verdict& verdict) { verdict.compare("out", args.out, want(), tolerance, legend); },
           experts_work(args, choices)};
 }
 
@@ -208,6 +238,29 @@ void add_expert_cases(std::vector<Case>& cases) {
   // Kimi K3 on one rank of 8 and of 16, and Kimi-Linear on one of 8.
   for (const int32_t tokens : {1, 9, 65}) experts({tokens, 3, 2, 3584, 384}, "", kDense | kReal);
   for (const int32_t tokens : {2, 33}) experts({tokens, 4, 3, 3584, 192});
+  experts({5, 3, 2, 3584, 768}, "", kGpuOnly);
+  // Far more tasks than multiprocessors, and an expert that every token chooses.
+  experts({130, 72, 4, 3584, 192, kMxfp4, kSitu, true, true}, "", kGpuOnly | kReplayed);
+  for (const int32_t tokens : {1, 9, 65}) {
+    experts({.tokens = tokens,
+             .experts = 4,
+             .top_k = 3,
+             .width = 3584,
+             .inner = 192,
+             .padded = true,
+             .normed = true},
+            "", tokens == 9 ? kReal | kReplayed : CaseOptions{});
+  }
+  for (const int32_t tokens : {1, 9, 300}) {
+    experts({.tokens = tokens,
+             .experts = 20,
+             .top_k = 18,
+             .width = 160,
+             .inner = 32,
+             .padded = true,
+             .normed = true},
+            "", tokens == 9 ? kCheap : CaseOptions{});
+  }
   experts({17, 4, 2, 2304, 128, DType::kBf16, kSilu});
 
   for (const int32_t tokens : {1, 16, 130}) {

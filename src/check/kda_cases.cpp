@@ -117,14 +117,17 @@ void add_verify_and_snapshot_cases(const CaseAdder<KdaShape>& kda) {
 }
 
 void add_decay_input_cases(const CaseAdder<KdaShape>& kda) {
-  for (const int32_t tokens : {1, 8, 9, 64}) {
+  for (const int32_t tokens : {1, 3, 8, 9, 64}) {
     kda({.heads = 2, .rows = decode_rows(tokens, 50, true), .forms_decay = true});
   }
   for (const int32_t tokens : {8, 9, 64}) kda({.heads = 2, .rows = {{5, tokens}}, .forms_decay = true});
-  for (const int32_t rows : {1, 2, 9})
+  for (const int32_t rows : {1, 2, 3, 9})
     kda({.heads = 2, .rows = verify_rows(rows, 50, true), .forms_decay = true});
   kda({.heads = 1, .rows = {{5, 1}, verify_row(3, 2)}, .forms_decay = true}, "", kCheap);
   kda({.heads = 2, .rows = mixed_verify_rows(), .decay_floor = 0, .forms_decay = true}, "", kReplayed);
+  // More blocks than a large card has multiprocessors, and fewer than twice as many.
+  kda({.heads = 12, .rows = decode_rows(16, 50, true), .forms_decay = true}, "", kGpuOnly);
+  kda({.heads = 12, .rows = verify_rows(16, 50, true), .forms_decay = true}, "", kGpuOnly);
   kda({.heads = 12, .rows = {{5, 1}, verify_row(1500)}, .forms_decay = true}, "", kDense | kReal);
 }
 

@@ -63,7 +63,7 @@ Call linear_call(Rig& rig, const LinearShape& shape) {
                                         {1 / std::sqrt(shape.inputs), shape.stored, shape.pieces});
   const int32_t plain = shape.outputs - shape.precise_outputs;
   ops::LinearArgs args{.in = in.device, .weight = weight.device};
-  if (plain > 0) args.out = rig.output("out", shape.tokens, plain);
+  if (plain > 0) args.out = rig.output("out", shape.tokens, round_up(plain, 8)).slice_cols(0, plain);
   if (shape.precise_outputs > 0) {
     args.precise_out = rig.output("precise_out", shape.tokens, shape.precise_outputs, DType::kF32);
   }

@@ -97,12 +97,18 @@ Call rms_norm_call(Rig& rig, const RmsNormShape& shape) {
   reserve(rig, shape);
   const Input in = rig.input("in", shape.tokens, shape.width, {.edit = sized_by_row});
   const VectorInput gain = rig.vector("gain", shape.width, 1, 0.3);
-  ops::RmsNormArgs args{in.device, gain.device, kEpsilon, rig.output("out", shape.tokens, shape.width)};
+  const int32_t kept = shape.width - shape.first_col - shape.dropped_cols;
+  ops::RmsNormArgs args{.in = in.device,
+                        .gain = gain.device,
+                        .epsilon = kEpsilon,
+                        .out = rig.output("out", shape.tokens, kept),
+                        .first_col = shape.first_col};
   const Values sum = shape.reduces ? leave_pending(rig, in, args.reduction) : Values();
   return {[=](ops::Backend& backend) { backend.rms_norm(args); },
           [=](Verdict& verdict) {
             verdict.compare("out", args.out,
-                            reference::rms_norm(shape.reduces ? sum : *in.host, *gain.host, kEpsilon),
+                            reference::rms_norm(shape.reduces ? sum : *in.host, *gain.host, kEpsilon)
+                                .slice_cols(shape.first_col, kept),
                             stored_tolerance(args.out.dtype));
           },
           {.bytes = 2 * bytes_of(args.out) + 4.0 * shape.width}};
@@ -157,6 +163,8 @@ void add_norm_cases(std::vector<Case>& cases) {
   for (const int32_t tokens : {1, 8, 9, 64})
     rms_norm({tokens, 3584, true}, "", tokens == 8 ? kReal : CaseOptions{});
   rms_norm({3, 96, true}, "", kCheap | kReplayed);
+  for (const int32_t tokens : {2, 300}) rms_norm({tokens, 3584, true, 1344, 1792}, "part");
+  rms_norm({3, 160, false, 128}, "part", kCheap);
 
   const CaseAdder<MixNormShape> mix_norm{cases, "mix_norm", mix_norm_call, mix_norm_label};
   for (const int32_t tokens : kTokenCounts) mix_norm({tokens, 224, 3});
@@ -183,6 +191,7 @@ void add_norm_cases(std::vector<Case>& cases) {
   }
   for (const int32_t tokens : {1, 8, 9, 64}) {
     mix_norm({.tokens = tokens, .width = 160, .reduces = true});
+    mix_norm({tokens, 3360, 10, 1, false, 1.5, false, true});
     mix_norm({tokens, 7168, 3, 1 + tokens % 2, tokens > 8, 1.5, tokens != 9, true}, "",
              tokens == 8 ? kReal : CaseOptions{});
   }

@@ -20,7 +20,7 @@ class Device {
   DType weight_dtype(DType stored) const { return backend_ ? backend_->weight_dtype(stored) : DType::kBf16; }
 
   int64_t weight_bytes(const ops::Weight& weight) const {
-    return backend_ ? backend_->weight_bytes(weight) : weight.rows * weight.cols * size_of(weight.dtype);
+    return backend_ ? backend_->weight_bytes(weight) : weight.gpu_bytes();
   }
 
   int64_t expert_bytes(const ops::ExpertWeights& weights) const {

@@ -100,7 +100,7 @@ void Dspark::extend_window(const Rank& rank, const ops::Batch& batch, const ops:
       pass.linear(rank.workspace.taps.slice_rows(0, batch.num_tokens), fuse_, Temporary::kPartial);
   const Matrix fused = pass.temporary(Temporary::kAside, sum.cols);
   if (splits_taps_) {
-    pass.reduce_and_norm("tap_sum", sum, fused_gain_, fused);
+    pass.reduce_and_norm("tap_sum", {sum, fused_gain_, pass.epsilon(), fused});
   } else {
     pass.norm(sum, fused_gain_, pass.epsilon(), Temporary::kAside);
   }

@@ -68,9 +68,9 @@ class Moe {
   void run(Pass& pass, const Matrix& x) const;
 
  private:
-  void run_experts(const Pass& pass, const Matrix& z, const Matrix& out) const;
-  void finish_split(Pass& pass, const Matrix& z, const Matrix& shared_gate_and_up) const;
-  void finish_whole(Pass& pass, const Matrix& z, const Matrix& shared_gate_and_up) const;
+  ops::ExpertsArgs experts_of(const Pass& pass, const Matrix& z, const Matrix& out) const;
+  void finish_split(Pass& pass, const Matrix& z, const Matrix& inner) const;
+  void finish_whole(Pass& pass, const Matrix& z, const Matrix& shared_inner) const;
 
   MoeConfig config_;
   ops::Activation activation_;

@@ -16,7 +16,8 @@ Mlp::Mlp(const Loading& loading, const Module& module) : activation_(loading.con
 
 void Mlp::run(Pass& pass, const Matrix& x) const {
   const Matrix inner = pass.temporary(Temporary::kInner, down_.cols);
-  pass.activate(pass.linear(x, gate_and_up_, Temporary::kProjected), activation_, inner);
+  pass.backend().activate(
+      activation_of(pass.linear(x, gate_and_up_, Temporary::kProjected), activation_, inner));
   pass.add_feed_forward(inner, down_);
 }
 

@@ -105,7 +105,7 @@ Moe::Moe(const Loading& loading, const MoeConfig& config, const Module& module)
     demands.exchange(config.latent, config.experts);
   }
   if (latent_cols_) {
-    demands.fit(Temporary::kInner, shared_inner_ + config.latent);
+    demands.fit(Temporary::kInner, out_.cols);
   } else {
     demands.fit(Temporary::kInner, shared_inner_);
     demands.fit(Temporary::kAside, config.latent);
@@ -126,67 +126,71 @@ void Moe::run(Pass& pass, const Matrix& x) const {
   Columns projected(projections);
   const Matrix shared_gate_and_up = projected.take(2 * shared_inner_);
   Matrix z = config_.latent > 0 ? projected.take(latent_rows_) : x;
+  ops::AllGatherArgs gather;
   if (gathers_inputs_) {
-    const ops::Transfer latents{z, pass.temporary(Temporary::kReceived, config_.latent)};
-    const ops::Transfer scores{logits, pass.temporary(Temporary::kPreciseReceived, config_.experts)};
-    pass.world().all_gather(ops::Group::kNode, ops::Axis::kCols, latents, scores);
-    z = latents.out;
-    logits = scores.out;
+    gather = pass.world().gathering(ops::Group::kNode, ops::Axis::kCols,
+                                    {z, pass.temporary(Temporary::kReceived, config_.latent)},
+                                    {logits, pass.temporary(Temporary::kPreciseReceived, config_.experts)});
+    z = gather.transfers[0].out;
+    logits = gather.transfers[1].out;
   }
+  // The shared expert's inner values, and after them any columns of the latent that this rank projects up.
+  const Matrix inner = pass.temporary(Temporary::kInner, latent_cols_ ? out_.cols : shared_inner_);
+  const Matrix shared_inner = Columns(inner).take(shared_inner_);
+  pass.backend().gather_and_route(gather,
+                                  {.batch = pass.batch(),
+                                   .logits = logits,
+                                   .bias = router_bias_,
+                                   .top_k = config_.experts_per_token,
+                                   .renormalise = config_.renormalise,
+                                   .scale = config_.scale,
+                                   .choices = pass.choices()},
+                                  activation_of(shared_gate_and_up, activation_, shared_inner));
   pass.show("moe_latent_in", z);
-
-  pass.backend().route({.batch = pass.batch(),
-                        .logits = logits,
-                        .bias = router_bias_,
-                        .top_k = config_.experts_per_token,
-                        .renormalise = config_.renormalise,
-                        .scale = config_.scale,
-                        .choices = pass.choices()});
   pass.show_routing(config_.experts_per_token);
 
   if (latent_cols_) {
-    finish_split(pass, z, shared_gate_and_up);
+    finish_split(pass, z, inner);
   } else {
-    finish_whole(pass, z, shared_gate_and_up);
+    finish_whole(pass, z, shared_inner);
   }
 }
 
-void Moe::run_experts(const Pass& pass, const Matrix& z, const Matrix& out) const {
-  pass.backend().experts({.in = z,
-                          .choices = pass.choices(),
-                          .top_k = config_.experts_per_token,
-                          .weights = experts_,
-                          .activation = activation_,
-                          .out = out});
+ops::ExpertsArgs Moe::experts_of(const Pass& pass, const Matrix& z, const Matrix& out) const {
+  return {.in = z,
+          .choices = pass.choices(),
+          .top_k = config_.experts_per_token,
+          .weights = experts_,
+          .activation = activation_,
+          .out = out};
 }
 
-// The shared expert's inner values are written just before this rank's columns of the latent, over columns
-// that only other ranks need, so one product reads both with no copy.
-void Moe::finish_split(Pass& pass, const Matrix& z, const Matrix& shared_gate_and_up) const {
-  const Matrix joined = pass.temporary(Temporary::kInner, shared_inner_ + config_.latent);
-  const Matrix latent = joined.slice_cols(shared_inner_, config_.latent);
+void Moe::finish_split(Pass& pass, const Matrix& z, const Matrix& inner) const {
+  const Matrix y = pass.temporary(Temporary::kPartial, config_.latent);
+  const Matrix own = inner.slice_cols(shared_inner_, latent_cols_->count);
   if (config_.latent_norm) {
-    const Matrix y = pass.temporary(Temporary::kPartial, config_.latent);
-    run_experts(pass, z, y);
-    pass.reduce_and_norm("moe_latent_sum", y, latent_gain_, latent);
+    pass.run_experts_and_norm("moe_latent_sum", experts_of(pass, z, y),
+                              {.in = y,
+                               .gain = latent_gain_,
+                               .epsilon = pass.epsilon(),
+                               .out = own,
+                               .first_col = static_cast<int32_t>(latent_cols_->first)});
   } else {
-    run_experts(pass, z, latent);
-    pass.world().all_reduce(latent);
+    pass.backend().experts(experts_of(pass, z, y));
+    pass.world().all_reduce(y);
+    if (own.cols > 0) pass.backend().copy({.from = y.slice_cols(latent_cols_->first, own.cols), .to = own});
   }
-  const Matrix in = joined.slice_cols(latent_cols_->first, out_.cols);
-  if (shared_inner_ > 0) pass.activate(shared_gate_and_up, activation_, in.slice_cols(0, shared_inner_));
-  pass.add_feed_forward(in, out_);
+  pass.add_feed_forward(inner, out_);
 }
 
 // The routed sum and the shared expert's output lie side by side, so one collective serves both.
-void Moe::finish_whole(Pass& pass, const Matrix& z, const Matrix& shared_gate_and_up) const {
+void Moe::finish_whole(Pass& pass, const Matrix& z, const Matrix& shared_inner) const {
   const Matrix partials = pass.temporary(Temporary::kPartial, experts_.width + shared_down_.rows);
   Columns partial(partials);
-  run_experts(pass, z, partial.take(experts_.width));
+  pass.backend().experts(experts_of(pass, z, partial.take(experts_.width)));
   if (shared_inner_ > 0) {
-    const Matrix inner = pass.temporary(Temporary::kInner, shared_inner_);
-    pass.activate(shared_gate_and_up, activation_, inner);
-    pass.backend().linear({.in = inner, .weight = shared_down_, .out = partial.take(shared_down_.rows)});
+    pass.backend().linear(
+        {.in = shared_inner, .weight = shared_down_, .out = partial.take(shared_down_.rows)});
   }
   Columns sums(pass.reduce(partials));
   Matrix y = sums.take(experts_.width);

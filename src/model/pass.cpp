@@ -9,6 +9,11 @@ namespace causeway::model {
 
 using Direction = ops::HandOverArgs::Direction;
 
+ops::ActivateArgs activation_of(const Matrix& gate_and_up, ops::Activation activation, const Matrix& out) {
+  Columns columns(gate_and_up);
+  return {.gate = columns.take(out.cols), .up = columns.take(out.cols), .activation = activation, .out = out};
+}
+
 Pass::Pass(const Rank& rank, const ops::Batch& batch, const ops::PagedMemory& memory, float epsilon,
            int32_t first_layer)
     : rank_(rank),
@@ -216,13 +221,6 @@ Matrix Pass::norm(const Matrix& in, const float* gain, float epsilon, Temporary 
   return out;
 }
 
-void Pass::activate(const Matrix& gate_and_up, ops::Activation activation, const Matrix& out) const {
-  backend().activate({.gate = gate_and_up.slice_cols(0, out.cols),
-                      .up = gate_and_up.slice_cols(out.cols, out.cols),
-                      .activation = activation,
-                      .out = out});
-}
-
 Matrix Pass::reduce(const Matrix& partial) const {
   if (is_split()) {
     world().reduce_scatter(padded(partial), own_rows(partial));
@@ -232,16 +230,25 @@ Matrix Pass::reduce(const Matrix& partial) const {
   return own_rows(partial);
 }
 
-void Pass::reduce_and_norm(std::string_view name, const Matrix& partial, const float* gain,
-                           const Matrix& out) const {
-  ops::Reduction reduction;
-  if (!is_watched()) {
-    reduction = world().reduction(partial);
+void Pass::reduce_and_norm(std::string_view name, ops::RmsNormArgs norm) const {
+  if (is_watched()) {
+    world().all_reduce(norm.in);
+    show(name, norm.in);
   } else {
-    world().all_reduce(partial);
-    show(name, partial);
+    norm.reduction = world().reduction(norm.in);
   }
-  backend().rms_norm({.in = partial, .gain = gain, .epsilon = epsilon_, .out = out, .reduction = reduction});
+  backend().rms_norm(norm);
+}
+
+void Pass::run_experts_and_norm(std::string_view name, const ops::ExpertsArgs& experts,
+                                ops::RmsNormArgs norm) const {
+  if (is_watched()) {
+    backend().experts(experts);
+    reduce_and_norm(name, norm);
+  } else {
+    norm.reduction = world().reduction(norm.in);
+    backend().experts_and_norm(experts, norm);
+  }
 }
 
 void Pass::show(std::string_view name, const Matrix& value) const {

@@ -48,6 +48,9 @@ class Columns {
   int64_t taken_ = 0;
 };
 
+// The activation of a product that has all its gate columns first. It is empty if `out` is.
+ops::ActivateArgs activation_of(const Matrix& gate_and_up, ops::Activation activation, const Matrix& out);
+
 // What every pass of one rank runs on.
 struct Rank {
   ops::Backend& backend;
@@ -100,13 +103,14 @@ class Pass {
   // Each result has as many rows as its input.
   Matrix linear(const Matrix& in, const ops::Weight& weight, Temporary into) const;
   Matrix norm(const Matrix& in, const float* gain, float epsilon, Temporary into) const;
-  void activate(const Matrix& gate_and_up, ops::Activation activation, const Matrix& out) const;
 
   // Sums a temporary over the stage, in place, and returns the own tokens' rows.
   Matrix reduce(const Matrix& partial) const;
   // Sums over the stage for every token, and normalises. An observer sees the sum as `name`.
-  void reduce_and_norm(std::string_view name, const Matrix& partial, const float* gain,
-                       const Matrix& out) const;
+  void reduce_and_norm(std::string_view name, ops::RmsNormArgs norm) const;
+  // The same for what the experts give.
+  void run_experts_and_norm(std::string_view name, const ops::ExpertsArgs& experts,
+                            ops::RmsNormArgs norm) const;
 
   void show(std::string_view name, const Matrix& value) const;
   void show_routing(int32_t top_k) const;

@@ -40,7 +40,8 @@ void fill_with_normal(ops::Backend& backend, const Matrix& pool) {
 
 }  // namespace
 
-StandIns::StandIns(const Limits& limits, const Device& device, Arena& arena) {
+StandIns::StandIns(const Limits& limits, const Device& device, Arena& arena)
+    : precise_cols_(limits.precise_cols), activation_dtype_(device.activation_dtype()) {
   const auto add_pool = [&](DType dtype, int64_t rows, int64_t cols, Seed seed) {
     if (rows * cols == 0) return;
     const Matrix& pool = pools_.emplace_back(arena.take_matrix(dtype, rows, cols + kReach));
@@ -57,10 +58,14 @@ StandIns::StandIns(const Limits& limits, const Device& device, Arena& arena) {
 }
 
 Matrix StandIns::take_like(const Matrix& matrix) {
-  const auto pool = std::ranges::find_if(pools_, [&](const Matrix& candidate) {
-    return candidate.dtype == matrix.dtype && candidate.rows >= matrix.rows &&
-           candidate.cols - kReach >= matrix.cols;
-  });
+  // Where activations are float32 too, a narrow one must still get the data that it does elsewhere.
+  const bool skips_precise =
+      precise_cols_ > 0 && activation_dtype_ == DType::kF32 && matrix.cols < precise_cols_;
+  const auto pool =
+      std::find_if(pools_.begin() + (skips_precise ? 1 : 0), pools_.end(), [&](const Matrix& candidate) {
+        return candidate.dtype == matrix.dtype && candidate.rows >= matrix.rows &&
+               candidate.cols - kReach >= matrix.cols;
+      });
   ensure(pool != pools_.end(), "a layer notes its collectives as it loads");
   return pool->slice_rows(0, matrix.rows).slice_cols(first_col(taken_++), matrix.cols);
 }

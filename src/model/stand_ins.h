@@ -26,6 +26,8 @@ class StandIns {
   Matrix take_like(const Matrix& matrix);
 
  private:
+  int64_t precise_cols_;
+  DType activation_dtype_;
   std::vector<Matrix> pools_;
   int64_t taken_ = 0;
 };

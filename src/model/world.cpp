@@ -47,7 +47,12 @@ void World::reduce_scatter(const Matrix& in, const Matrix& out) {
 }
 
 void World::all_gather(Group group, ops::Axis axis, const ops::Transfer& first, const ops::Transfer& second) {
-  device_.backend().all_gather({.group = group, .axis = axis, .transfers = prepare(group, first, second)});
+  device_.backend().all_gather(gathering(group, axis, first, second));
+}
+
+ops::AllGatherArgs World::gathering(Group group, ops::Axis axis, const ops::Transfer& first,
+                                    const ops::Transfer& second) {
+  return {.group = group, .axis = axis, .transfers = prepare(group, first, second)};
 }
 
 void World::all_to_all(const ops::Transfer& first, const ops::Transfer& second) {

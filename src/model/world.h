@@ -25,6 +25,8 @@ class World {
   void reduce_scatter(const Matrix& in, const Matrix& out);
   void all_gather(ops::Group group, ops::Axis axis, const ops::Transfer& first,
                   const ops::Transfer& second = {});
+  ops::AllGatherArgs gathering(ops::Group group, ops::Axis axis, const ops::Transfer& first,
+                               const ops::Transfer& second);  // the same, left to a fused op
   void all_to_all(const ops::Transfer& first, const ops::Transfer& second);
   void hand_over(ops::HandOverArgs::Direction direction, const std::array<Matrix, 3>& values);
 

@@ -163,6 +163,23 @@ class Backend {
   virtual void all_to_all(const AllToAllArgs& args) = 0;
   virtual void hand_over(const HandOverArgs& args) = 0;
 
+  // Runs of ops that a back end may do in fewer kernels. The bodies here define them.
+
+  // What follows an expert layer's first product. The gather, by columns, has the logits as its second
+  // transfer. It and the activation may be empty.
+  virtual void gather_and_route(const AllGatherArgs& gather, const RouteArgs& routing,
+                                const ActivateArgs& activation) {
+    if (!gather.transfers[0].in.empty()) all_gather(gather);
+    route(routing);
+    if (!activation.out.empty()) activate(activation);
+  }
+
+  // The norm's input is the experts' output, which is unspecified afterwards.
+  virtual void experts_and_norm(const ExpertsArgs& products, const RmsNormArgs& norm) {
+    experts(products);
+    rms_norm(norm);
+  }
+
  private:
   KernelLog kernel_log_;
 };

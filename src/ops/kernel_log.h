@@ -19,6 +19,10 @@ class KernelLog {
   // Lines such as "linear 7168x1536: stream (1-16 tokens), cublaslt (24-8192 tokens)".
   std::vector<std::string> stop();
 
+  // Of kernels and calls to a vendor's library, whether or not the log has started.
+  void count_launch() { ++launches_; }
+  int64_t launches() const { return launches_; }
+
  private:
   struct Use {
     std::string kernel;
@@ -27,6 +31,7 @@ class KernelLog {
   };
 
   bool started_ = false;
+  int64_t launches_ = 0;
   std::map<std::string, std::vector<Use>> uses_;
 };
 

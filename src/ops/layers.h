@@ -35,8 +35,9 @@ struct RmsNormArgs {
   Matrix in;  // [T, D]
   const float* gain = nullptr;
   float epsilon = 0;
-  Matrix out;           // [T, D]
-  Reduction reduction;  // of `in`
+  Matrix out;             // [T, up to D]: the result's columns from first_col on, perhaps none
+  Reduction reduction;    // of `in`
+  int32_t first_col = 0;  // a multiple of 32
 };
 
 constexpr int kMaxBankEntries = 127;
@@ -69,7 +70,7 @@ struct CopyArgs {
 };
 
 // in * weight^T with float32 sums. The first out.cols columns go to `out`, the rest to `precise_out`;
-// either may be empty. The two widths are any numbers.
+// either may be empty. The two widths are any numbers, but `out` may be overwritten up to a multiple of 8.
 struct LinearArgs {
   Matrix in;      // [T, K]
   Weight weight;  // [N, K]

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/matrix.h"
+#include "base/numbers.h"
 
 namespace causeway::ops {
 
@@ -14,6 +15,9 @@ struct Weight {
   DType dtype = DType::kBf16;  // from Backend::weight_dtype
   int64_t rows = 0;
   int64_t cols = 0;
+
+  // With room for whole groups of 8 rows, which a vendor's library reads several times faster.
+  int64_t gpu_bytes() const { return round_up(rows, 8) * cols * size_of(dtype); }
 };
 
 // One layer's routed experts: gate and up [inner, width], down [width, inner]. Both are multiples of 32.

@@ -110,6 +110,22 @@ TEST(RankSkew, RoutersChooseAsTheLawSays) {
   EXPECT_NEAR(measured.busiest_expert_share, 0.95, 0.05);
 }
 
+TEST(RankKernels, AreCountedFromOneRoutingToTheNext) {
+  ops::KernelLog log;
+  KernelCounter counter(log);
+  // A second step starts again at layer 1, after the head and the dense layer. Layer 3 is MLA.
+  for (const auto& [layer, launches] : {std::pair{1, 30}, {2, 9}, {3, 12}, {4, 8}, {1, 40}, {2, 9}}) {
+    for (int launch = 0; launch < launches; ++launch) log.count_launch();
+    counter.on_routing(layer, nullptr, 0, 0);
+  }
+  RankResult result{.ops = {{"kda", 1}},
+                    .kernels = kernels_per_layer(counter.counts(), model::kimi_k3_config())};
+  const RankReport report{.results = {std::move(result)}};
+  EXPECT_THAT(report.table(),
+              HasSubstr("A KDA layer launches 9 kernels.\nAn MLA layer launches 12 kernels."));
+  EXPECT_THAT(report.json(), HasSubstr(R"("mla_layer_kernels": 12)"));
+}
+
 TEST(RankChart, DrawsEachCaseAsAMultipleOfItsFloor) {
   const auto draw = [](const std::string& cases) {
     return draw_rank_chart(

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "check/reference.h"
-#include "check/speculation_trial.h"
+#include "speculation_trial.h"
 #include "support/backends.h"
 
 namespace causeway::check {

@@ -37,8 +37,7 @@ float sum_at(uint64_t call, int ranks, int64_t index, DType dtype) {
 class Rank {
  public:
   Rank(const ops::Place& place, ops::Peers& peers, std::barrier<>& together, int32_t patience_ms = 20'000)
-      : backend(open_backend({.portable_kernels = true, .peer_patience_ms = patience_ms})),
-        together_(together) {
+      : backend(open_backend({.peer_patience_ms = patience_ms})), together_(together) {
     backend->connect(place, &peers);
     buffer_ = backend->allocate(kBufferBytes);
     staging_ = backend->allocate_staging(kBufferBytes);
@@ -222,7 +221,8 @@ TEST_F(PeerMemory, EveryCollectiveIsExactWhileRanksDriftApart) {
 
 TEST_F(PeerMemory, ANormThatSumsHasTheBitsOfASumAndThenANorm) {
   run_ranks({.tensor = 8}, [](const ops::Place& place, Rank& rank, std::barrier<>&) {
-    for (const auto& [rows, cols] : {std::pair{1, 7168}, {8, 7168}, {10, 7168}, {32, 96}, {33, 96}}) {
+    for (const auto& [rows, cols] :
+         {std::pair{1, 7168}, {8, 7168}, {10, 7168}, {16, 7136}, {16, 96}, {17, 96}}) {
       const auto mine = [&](int64_t index) { return value_at(rows, place.rank, index); };
       const Matrix gain = rank.filled(DType::kF32, 1, cols, [](int64_t) { return 1; });
       std::vector<float> results[2];
@@ -238,6 +238,39 @@ TEST_F(PeerMemory, ANormThatSumsHasTheBitsOfASumAndThenANorm) {
         results[fused ? 1 : 0] = rank.read(out);
       }
       EXPECT_TRUE(results[0] == results[1]) << rows << " x " << cols;
+    }
+  });
+}
+
+TEST_F(PeerMemory, RoutingThatGathersHasTheBitsOfAGatherAndThenRouting) {
+  static constexpr int kRanks = 8;
+  static constexpr int kTop = 16;
+  run_ranks({.tensor = kRanks}, [](const ops::Place& place, Rank& rank, std::barrier<>&) {
+    const auto zeros = [&](int64_t count) {
+      return rank.filled(DType::kF32, 1, count, [](int64_t) { return 0; });
+    };
+    for (const int32_t rows : {1, 9, 16, 17}) {
+      const auto mine = [&](int64_t index) { return random_centred(random_bits(rows, place.rank), index); };
+      const ops::Batch batch{.num_tokens = rows,
+                             .tokens = zeros(rows * sizeof(ops::Token)).row<ops::Token>(0)};
+      std::vector<std::vector<float>> results[2];
+      for (const bool fused : {false, true}) {
+        const ops::AllGatherArgs gather{
+            .transfers = {
+                {{rank.filled(DType::kBf16, rows, 448, mine), rank.matrix(DType::kBf16, rows, kRanks * 448)},
+                 {rank.filled(DType::kF32, rows, 112, mine), rank.matrix(DType::kF32, rows, kRanks * 112)}}}};
+        const Matrix choices = zeros(int64_t{2} * kTop * rows);
+        const ops::RouteArgs routing{.batch = batch,
+                                     .logits = gather.transfers[1].out,
+                                     .bias = zeros(kRanks * 112).row<float>(0),
+                                     .top_k = kTop,
+                                     .choices = choices.row<ops::ExpertChoice>(0)};
+        if (!fused) rank.backend->all_gather(gather);
+        rank.backend->gather_and_route(fused ? gather : ops::AllGatherArgs{}, routing, {});
+        results[fused ? 1 : 0] = {rank.read(gather.transfers[0].out), rank.read(routing.logits),
+                                  rank.read(choices)};
+      }
+      EXPECT_TRUE(results[0] == results[1]) << rows << " rows";
     }
   });
 }

@@ -244,6 +244,11 @@ std::vector<std::string> faults_in(const Trial& trial, std::ostream& log) {
            static_cast<double>(ties.flips) <= kMostFlips * static_cast<double>(ties.all_choices),
        fmt::format("routing: of {} choices, {} are wrong and {} are near ties, up to {:.4f} apart",
                    ties.all_choices, ties.wrong_choices, ties.flips, ties.widest_flip));
+  for (size_t index = 0; runs.size() > 1 && index < wanted.size(); ++index) {
+    const bool repeats = runs[0].second[index].values == runs[1].second[index].values;
+    note(repeats, fmt::format("{}: the two runs have {} bits", wanted[index].name,
+                              repeats ? "the same" : "different"));
+  }
   for (const auto& [mode, steps] : runs) {
     for (size_t index = 0; index < wanted.size(); ++index) {
       const Errors errors = compare(steps[index].values, wanted[index].values, own_vocab);

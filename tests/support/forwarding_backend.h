@@ -80,6 +80,13 @@ class ForwardingBackend : public ops::Backend {
   void reduce_scatter(const ops::ReduceScatterArgs& args) override { real_->reduce_scatter(args); }
   void all_to_all(const ops::AllToAllArgs& args) override { real_->all_to_all(args); }
   void hand_over(const ops::HandOverArgs& args) override { real_->hand_over(args); }
+  void gather_and_route(const ops::AllGatherArgs& gather, const ops::RouteArgs& routing,
+                        const ops::ActivateArgs& activation) override {
+    real_->gather_and_route(gather, routing, activation);
+  }
+  void experts_and_norm(const ops::ExpertsArgs& products, const ops::RmsNormArgs& norm) override {
+    real_->experts_and_norm(products, norm);
+  }
   void connect(const ops::Place& place, ops::Peers* peers) override { real_->connect(place, peers); }
 
  private:

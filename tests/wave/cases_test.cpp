@@ -39,7 +39,9 @@ bool is_heavy(const check::Case& item) {
 bool is_dealt_here(const check::Case& item, int index) {
   const int chip = machine.is_gfx950() ? 0 : 1;
   const int seat = 2 * chip + (machine.order == Order::kForward ? chip : 1 - chip);
-  const bool on_both = item.options.cheap || item.op == "linear" || item.op == "experts" || item.op == "mla";
+  const bool on_both = item.options.cheap || item.op == "linear" || item.op == "experts" ||
+                       item.op == "mla" ||
+                       item.name.starts_with("gqa/h6_kv2_d256");  // only one chip has room for its wide tiles
   return on_both ? index % 2 == seat % 2 : index % 4 == seat;
 }
 

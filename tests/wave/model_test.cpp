@@ -28,7 +28,8 @@ class WaveModel : public testing::Test {
   WaveModel() { machine = {}; }
 
   void launch(void (*kernel)(Results), const LaunchShape& shape) {
-    Queue{}.launch(kernel, shape, {values.data()});
+    ops::KernelLog log;
+    Queue{.log = &log}.launch(kernel, shape, {values.data()});
   }
 
   std::string fault_of(void (*kernel)(Results), const LaunchShape& shape) {

@@ -52,8 +52,8 @@ void embed(const ops::EmbedArgs& args, const Workspace& workspace) {
 
 void rms_norm(const ops::RmsNormArgs& args, const Workspace& workspace) {
   workspace.for_each_token(args.in.rows, args.in.cols, [&](int64_t token) {
-    vectors().rms_norm(args.in.row<float>(token), args.gain, args.epsilon, args.out.row<float>(token),
-                       args.in.cols);
+    vectors().rms_norm_part(args.in.row<float>(token), args.gain, args.epsilon, args.out.row<float>(token),
+                            args.in.cols, args.first_col, args.out.cols);
   });
 }
 

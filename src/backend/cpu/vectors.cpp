@@ -62,9 +62,15 @@ HWY_FLATTEN void add_scaled(float* sum, float factor, const float* addend, int64
   });
 }
 
-HWY_FLATTEN void rms_norm(const float* in, const float* gain, float epsilon, float* out, int64_t size) {
+HWY_FLATTEN void rms_norm_part(const float* in, const float* gain, float epsilon, float* out, int64_t size,
+                               int64_t first, int64_t count) {
   const Floats scale = splat(1 / std::sqrt(dot(in, in, size) / static_cast<float>(size) + epsilon));
-  for_each_vector(size, [&](auto at) HWY_ATTR { at.write(at.read(in) * scale * at.read(gain), out); });
+  for_each_vector(
+      count, [&](auto at) HWY_ATTR { at.write(at.read(in + first) * scale * at.read(gain + first), out); });
+}
+
+void rms_norm(const float* in, const float* gain, float epsilon, float* out, int64_t size) {
+  rms_norm_part(in, gain, epsilon, out, size, 0, size);
 }
 
 HWY_INLINE Floats capped(Floats x, float cap) { return cap == 0 ? x : splat(cap) * tanh(x * splat(1 / cap)); }
@@ -153,6 +159,7 @@ const VectorKernels* vectors() {
                                         .dot = dot,
                                         .add_scaled = add_scaled,
                                         .rms_norm = rms_norm,
+                                        .rms_norm_part = rms_norm_part,
                                         .activate = activate,
                                         .apply_gate = apply_gate,
                                         .gelu = gelu,

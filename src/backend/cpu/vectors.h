@@ -18,6 +18,9 @@ struct VectorKernels {
 
   // out = gain * in / sqrt(mean(in^2) + epsilon).
   void (*rms_norm)(const float* in, const float* gain, float epsilon, float* out, int64_t size);
+  // The same, where `out` takes only `count` results from `first` on.
+  void (*rms_norm_part)(const float* in, const float* gain, float epsilon, float* out, int64_t size,
+                        int64_t first, int64_t count);
 
   void (*activate)(const float* gate, const float* up, ops::Activation activation, float* out, int64_t size);
 

@@ -83,6 +83,12 @@ struct Pages {
   }
 };
 
+__device__ void copy_queries(const Pages& pages, Shared& shared) {
+  await_inputs();
+  copy_latents(shared.queries, pages.task.tile.count,
+               [&](int query) { return pages.task.tile.of_query(pages.params.queries, kMlaCached, query); });
+}
+
 // A page's bytes wait in registers for their stage to come free, and each is refilled as soon as it is
 // widened. Eight threads take two rows, which are nine whole cache lines: little of L1 is left for loads in
 // flight.
@@ -110,6 +116,7 @@ __device__ void widen_pages(const Pages& pages, Shared& shared) {
   const std::byte* next = pages.at(1);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) held[i] = load(first_page, pages.keys(0), i);
+  copy_queries(pages, shared);
   await_copies();
 #pragma unroll 1
   for (int index = 0; index < pages.task.pages; ++index) {
@@ -130,13 +137,12 @@ __device__ void widen_pages(const Pages& pages, Shared& shared) {
 __device__ void copy_pages(const AttentionParams& params, const Task& task, Shared& shared) {
   if (task.pages == 0) return;
   const Pages pages{params, task};
-  copy_latents(shared.queries, task.tile.count,
-               [&](int query) { return task.tile.of_query(params.queries, kMlaCached, query); });
   if (params.cache.fp8) return widen_pages(pages, shared);
   for (int index = 0; index < task.pages; ++index) {
     const auto* page = reinterpret_cast<const Bf16*>(pages.at(index));
     copy_latents(shared.pages.wait_until_empty(index), pages.keys(index),
                  [&](int key) { return page + key * kMlaCached; });
+    if (index == 0) copy_queries(pages, shared);
     shared.pages.filling(index).arrive_after_copies();
   }
   await_copies();
@@ -144,7 +150,7 @@ __device__ void copy_pages(const AttentionParams& params, const Task& task, Shar
 
 __device__ void hand_on_scales(Shared& shared, Weights& weights, int index, const float (&scales)[2]) {
   if (strip_part() < 2) weights.scales[own_query(strip_part())] = strip_part() == 0 ? scales[0] : scales[1];
-  shared.weights.filling(index).arrive_as_warp();
+  shared.weights.filling(index).arrive();
 }
 
 __device__ void score_pages(const AttentionParams& params, const Task& task, Shared& shared) {
@@ -157,7 +163,7 @@ __device__ void score_pages(const AttentionParams& params, const Task& task, Sha
   Sums scores[kPageTokens / kStripRows] = {};
   for (int index = 0; index < task.pages; ++index) {
     const Latents& page = shared.pages.wait_until_full(index);
-    fence_shared_for_products();
+    fence_shared_for_async();
     pin(scores);
     begin_products();
 #pragma unroll
@@ -256,14 +262,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     absorbed_mla_kernel(const __grid_constant__ AttentionParams params) {
   auto& shared = aligned_shared<Shared>();
   if (thread_id() == 0) {
-    shared.pages.init(kGroupThreads, 2 * kGroupWarps);
-    shared.weights.init(kGroupWarps, 2 * kGroupWarps);
+    shared.pages.init(kGroupThreads, 2 * kGroupThreads);
+    shared.weights.init(kGroupThreads, 2 * kGroupThreads);
     Barrier::publish();
   }
-  await_inputs();
+  // The plan and the cache are settled, and only the queries are waited for.
   const Task task(params);  // synchronises the block
-  if (task.tile.count == 0) return;
   const int group = uniform(thread_id() / kGroupThreads);
+  if (group < 3 || task.tile.count == 0 || task.pages == 0) await_inputs();
+  if (task.tile.count == 0) return;
   if (group < 2) {
     take_registers<168>();
     sum_pages(params, task, shared, group * kSummedBoxes);

@@ -1,5 +1,6 @@
 #include "backend/cuda/blas.h"
 
+#include "backend/cuda/share_out.h"
 #include "backend/gpu/kernels.h"
 
 namespace causeway::gpu {
@@ -16,29 +17,39 @@ Blas::Blas() { check_blas(cublasLtCreate(&handle_)); }
 
 void Blas::linear(const Queue& queue, const ops::LinearArgs& args) const {
   queue.log->note("linear", {args.weight.rows, args.weight.cols}, args.in.rows, "cublaslt");
-  ops::Weight rest = args.weight;
-  const auto take_rows = [&](int64_t rows) {
-    const ops::Weight taken{rest.data, rest.dtype, rows, rest.cols};
-    rest.data += rows * rest.cols * size_of(rest.dtype);
-    return taken;
+  const ops::Weight& weight = args.weight;
+  const auto rows_of = [&](int64_t first, int64_t count) {
+    return Matrix{weight.data, DType::kBf16, weight.rows, weight.cols, weight.cols}.slice_rows(first, count);
   };
-  for (const Matrix& out : {args.out, args.precise_out}) {
-    if (out.empty()) continue;
-    // cuBLASLt is three times slower unless the width is a multiple of 8, so the odd columns are ours.
-    const int64_t even = out.cols / 8 * 8;
-    if (even > 0)
-      multiply(queue, args.in, {take_rows(even).data, DType::kBf16, even, rest.cols, rest.cols},
-               out.slice_cols(0, even));
-    if (even == out.cols) continue;
-    ops::LinearArgs odd{.in = args.in, .weight = take_rows(out.cols - even)};
-    (out.dtype == DType::kF32 ? odd.precise_out : odd.out) = out.slice_cols(even, out.cols - even);
-    gpu::linear(queue, odd);
+  // cuBLASLt is three times slower unless the width is a multiple of 8, for which every weight has room.
+  const int64_t rounded = args.out.empty() ? 0 : args.out.cols;
+  const int64_t whole = round_up(weight.rows, 8);
+  if (rounded > 0 && !args.precise_out.empty() &&
+      args.in.rows * whole * int64_t{sizeof(float)} <= kWholeResultBytes) {
+    // For so few tokens a second product would take longer than sharing out the first one's results.
+    Queue rest = queue;
+    const Matrix results{reinterpret_cast<std::byte*>(rest.scratch.take<float>(args.in.rows * whole)),
+                         DType::kF32, args.in.rows, whole, whole};
+    multiply(rest, args.in, rows_of(0, whole), results);
+    share_out_results(queue, results, args);
+    return;
+  }
+  if (rounded > 0)
+    multiply(queue, args.in, rows_of(0, round_up(rounded, 8)), args.out.slice_cols(0, round_up(rounded, 8)));
+  if (args.precise_out.empty()) return;
+  const int64_t even = args.precise_out.cols / 8 * 8;
+  if (even > 0) multiply(queue, args.in, rows_of(rounded, even), args.precise_out.slice_cols(0, even));
+  if (const int64_t odd = args.precise_out.cols - even; odd > 0) {
+    gpu::linear(queue, {.in = args.in,
+                        .weight = {rows_of(rounded + even, odd).data, weight.dtype, odd, weight.cols},
+                        .precise_out = args.precise_out.slice_cols(even, odd)});
   }
 }
 
 // cuBLAS is column-major, so it computes out^T = right * left^T. It caches its own choice of kernel.
 void Blas::multiply(const Queue& queue, const Matrix& left, const Matrix& right, const Matrix& out) const {
   queue.select_device();
+  queue.log->count_launch();
   cublasLtMatmulDescOpaque_t product{};
   check_blas(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   const cublasOperation_t transpose = CUBLAS_OP_T;

@@ -244,8 +244,8 @@ class Attender {
 __global__ void __launch_bounds__(kThreads, 1) expanded_mla_kernel(const __grid_constant__ Params params) {
   auto& shared = aligned_shared<Shared>();
   if (thread_id() == 0) {
-    shared.keys.init(1, kAttendingThreads / kLanes);
-    shared.values.init(1, kAttendingThreads / kLanes);
+    shared.keys.init(1, kAttendingThreads);
+    shared.values.init(1, kAttendingThreads);
     shared.queries_are_in.init(1);
     Barrier::publish();
   }

@@ -12,6 +12,7 @@
 //           several widths. Seven stages are no faster than four.
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
+#include "backend/gpu/choice_outputs.cuh"
 #include "backend/gpu/elementwise.cuh"
 #include "backend/gpu/expert_work.cuh"
 
@@ -184,7 +185,7 @@ __device__ void multiply_tile(const ExpertWork& work, const Shape<kDown>& shape,
   unpack(*stage, 0);
 #pragma unroll 1
   for (int left = shape.stages - 1; left >= 0; --left, ++use) {
-    fence_shared_for_products();
+    fence_shared_for_async();
     // A step is unpacked while the one before is being multiplied. A tile's last stage unpacks its first step
     // again.
 #pragma unroll
@@ -226,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     grouped_experts_kernel(const __grid_constant__ ExpertWork work) {
   auto& ring = aligned_shared<Stages>();
   if (thread_id() == 0) {
-    ring.init(kGroupThreads, kBlockPanels);
+    ring.init(kGroupThreads, kBlockPanels * kLanes);
     Barrier::publish();
   }
   __syncthreads();
@@ -262,7 +263,7 @@ struct SumTransposed {
   ExpertWork work;
 
   __device__ void operator()(int64_t token, int64_t col) const {
-    const Vector sum = scaled(work.weighted_sum(token, col), Mxfp4Step::kSumScale);
+    const Vector sum = scaled(weighted_sum(work.choice_outputs(), token, col), Mxfp4Step::kSumScale);
     auto* to = reinterpret_cast<uint32_t*>(work.args.out.row<Bf16>(token) + col / kPanelRows * kPanelRows) +
                col / kVector % 4;
 #pragma unroll

@@ -27,12 +27,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival for a whole warp.
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    if (lane_id() == 0) arrive();
-  }
-
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -66,10 +60,10 @@ class Barrier {
   uint64_t word_;
 };
 
-// Buffers that a producer fills and consumers empty, in turn. Each side counts the uses from 0.
-template <typename Stage, int kStages>
-struct Ring {
-  Stage stages[kStages];
+// The barriers of buffers that a producer fills and consumers empty, in turn. Each side counts the uses from
+// 0, and a wait returns the buffer's index. Every consuming thread releases for itself.
+template <int kStages>
+struct Turns {
   Barrier filled[kStages];
   Barrier emptied[kStages];
 
@@ -80,19 +74,58 @@ struct Ring {
     }
   }
 
-  __device__ Stage& wait_until_empty(unsigned use) {
+  __device__ int wait_until_empty(unsigned use) {
     emptied[use % kStages].wait(static_cast<int>(use / kStages) - 1);
-    return stages[use % kStages];
+    return static_cast<int>(use % kStages);
   }
 
-  __device__ Stage& wait_until_full(unsigned use) {
+  __device__ int wait_until_full(unsigned use) {
     filled[use % kStages].wait(static_cast<int>(use / kStages));
-    return stages[use % kStages];
+    return static_cast<int>(use % kStages);
   }
 
   __device__ Barrier& filling(unsigned use) { return filled[use % kStages]; }
-  __device__ void release(unsigned use) { emptied[use % kStages].arrive_as_warp(); }
+  __device__ void release(unsigned use) { emptied[use % kStages].arrive(); }
 };
+
+// The same, with the buffers.
+template <typename Stage, int kStages>
+struct Ring {
+  Stage stages[kStages];
+  Turns<kStages> turns;
+
+  __device__ void init(int producers, int consumers) { turns.init(producers, consumers); }
+  __device__ Stage& wait_until_empty(unsigned use) { return stages[turns.wait_until_empty(use)]; }
+  __device__ Stage& wait_until_full(unsigned use) { return stages[turns.wait_until_full(use)]; }
+  __device__ Barrier& filling(unsigned use) { return turns.filling(use); }
+  __device__ void release(unsigned use) { turns.release(use); }
+};
+
+__device__ inline void synchronise_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Stores at the same place in a block of the cluster, and counts the bytes at that block's barrier.
+__device__ inline void post_to_block(int block, float* place, float value, const Barrier& barrier) {
+  asm volatile(
+      "{.reg .u32 place, barrier; mapa.shared::cluster.u32 place, %0, %3; mapa.shared::cluster.u32 barrier, "
+      "%2, %3;\n\t"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %1, [barrier];}" ::"r"(
+          shared_address(place)),
+      "f"(value), "r"(barrier.address()), "r"(block)
+      : "memory");
+}
+
+// A counter through which blocks hand each other data.
+__device__ inline void add_releasing(unsigned* counter, unsigned count) {
+  asm volatile("red.release.gpu.add.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+}
+
+__device__ inline int load_acquiring(const unsigned* counter) {
+  int count = 0;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
 
 // For data that is read once, and should not push anything out of L2. Addresses and sizes are multiples
 // of 16.
@@ -115,8 +148,20 @@ __device__ inline void copy_box(void* to, const void* map, int row, int col, Bar
       : "memory");
 }
 
-// Lets the matrix units see what ordinary stores and copy_to_shared have written.
-__device__ inline void fence_shared_for_products() {
+// The same, for data that is read once.
+__device__ inline void stream_box(void* to, const void* map, int row, int col, Barrier& barrier) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n\t"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3}], [%4], policy;}" ::"r"(shared_address(to)),
+      "l"(map), "r"(col), "r"(row), "r"(barrier.address())
+      : "memory");
+}
+
+// Orders this thread's ordinary use of shared memory before the matrix units' and the copy engine's. Writes
+// need it, and so do reads of a buffer that a bulk copy refills: an arrival does not wait for loads in
+// flight.
+__device__ inline void fence_shared_for_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

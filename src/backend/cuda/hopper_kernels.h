@@ -1,17 +1,22 @@
-// The kernels that are tuned for Hopper. Each `try_` function returns false, having queued nothing, for a
-// shape that it does not suit.
+// The kernels that are tuned for Hopper. Each `try_` function returns false or nothing, having queued
+// nothing, for a shape that it does not suit.
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "backend/gpu/kernels.h"
 
 namespace causeway::gpu::hopper {
 
+bool try_streamed_linear(const Queue& queue, const ops::LinearArgs& args);
 bool try_thin_linear(const Queue& queue, const ops::LinearArgs& args);
+bool try_cluster_norm(const Queue& queue, const NormParams& params);
 
-// `arrivals` is a counter on the device that starts at 0 and is this kernel's alone.
-bool try_streamed_experts(const Queue& queue, const ops::ExpertsArgs& args, uint64_t* arrivals);
+// `progress` is device memory that starts as zeros and is this kernel's alone.
+constexpr size_t kStreamedExpertsProgressBytes = size_t{8} << 10;
+std::optional<ChoiceOutputs> try_streamed_experts(const Queue& queue, const ops::ExpertsArgs& args,
+                                                  std::byte* progress);
 bool try_grouped_experts(const Queue& queue, const ops::ExpertsArgs& args);
 int64_t grouped_experts_scratch_bytes(const ops::WorkLimits& limits);
 

@@ -1,211 +1,335 @@
-// MXFP4 experts for a few tokens each: both products in one kernel, so that the stream of weights never
-// pauses. Layout:   one block on each multiprocessor takes an equal run of the gate-up panels, and then of
-// the down panels.
-//           A warp copies rounds of 112 steps into shared memory. Sixteen warps take 7 steps of each, against
-//           inputs that stay in their registers for a whole segment. Two warps add up their sums and store
-//           them. Between the products the blocks meet, while the first rounds of down weights arrive.
+// Kimi K3's MXFP4 experts for a few tokens each: the grouping and both products in one kernel, so that the
+// stream of weights never pauses.
+// Layout:   one block on each multiprocessor. Each groups all the choices for itself, and then takes tasks
+//           from one queue: runs of gate-up panels first, then runs of down panels. A warp copies weights
+//           into shared memory in rounds, and sixteen warps take 6 or 7 steps of each.
+//           Gate-up: they share out the depth of one panel, with their inputs in registers, and two helper
+//           warps add up their sums and activate them.
+//           Down: each has a panel, and the helpers fetch a segment's hidden values once all are stored.
 // Floor:    reading each chosen expert once.
 // Numerics: as the portable kernels', with the depth summed in another order.
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
+#include "backend/cuda/segment_table.cuh"
 #include "backend/gpu/expert_work.cuh"
 
 namespace causeway::gpu::hopper {
 namespace {
 
 constexpr int kMultipliers = 16;
-constexpr int kFinishers = 2;
-constexpr int kThreads = (kMultipliers + kFinishers + 1) * kLanes;
-constexpr int kMostTokensAnExpert = 8;  // on average; beyond it most experts would be read twice
-constexpr int kWarpSteps = 7;
-constexpr int kRoundSteps = kMultipliers * kWarpSteps;
+constexpr int kHelpers = 2;
+constexpr int kThreads = (kMultipliers + kHelpers + 1) * kLanes;
 
-struct Shared {
-  Ring<Mxfp4Step[kRoundSteps], 3> weights;
-  Ring<Sums[kMultipliers][kPanelTiles][kLanes], kFinishers> sums;
-  Barrier hidden_is_ready;
+constexpr int kGateUpSteps = 7;  // of one warp in a round
+constexpr int kDownSteps = 6;
+constexpr int kWidth = kMultipliers * kGateUpSteps * kTileDepth;
+constexpr int kDownDepth = kDownSteps * kTileDepth;
+constexpr int kDownTasks = kWidth / kPanelRows / kMultipliers;  // of a segment
+constexpr int kHiddenPadding = 32;                              // spreads a strip's rows over the banks
+constexpr int kMostInner = 960;
+
+using Table = SegmentTable<kThreads>;
+
+// All zero between launches.
+struct Progress {
+  unsigned tickets;
+  unsigned leavers;
+  unsigned hidden_panels[Table::kMostSegments];
 };
-
-// How one of the two products is cut into rounds.
-struct Cut {
-  int steps;
-  int panels;
-  int parts_log2 = 0;  // of the warps that share a panel
-
-  Cut(int depth, int panel_count) : steps(depth / kTileDepth), panels(panel_count) {
-    while (kWarpSteps << parts_log2 < steps) ++parts_log2;
-  }
-
-  __device__ int round_panels() const { return kMultipliers >> parts_log2; }
-  __device__ int rounds() const { return ceil_div(panels, round_panels()); }
-};
+static_assert(sizeof(Progress) <= kStreamedExpertsProgressBytes);
 
 struct Params {
-  ExpertWork work;
-  Cut gate_up;
-  Cut down;
-  unsigned long long* arrivals;
+  ops::ExpertsArgs args;
+  Bf16* hidden;   // [choices, inner]
+  Bf16* outputs;  // [choices, width]
+  Progress* progress;
+  int task_panels;  // of gate-up
+
+  __device__ int gate_up_panels() const { return args.weights.inner / kTileRows; }
+  __device__ int hidden_stride() const { return args.weights.inner + kHiddenPadding; }
 };
 
-// Calls begin(segment) as this block enters each segment, and visit(segment, first panel, use of the rings)
-// for each of its rounds.
-template <typename Begin, typename Visit>
-__device__ void for_each_round(const ExpertWork& work, const Cut& cut, unsigned& use, Begin begin,
-                               Visit visit) {
-  const int rounds = cut.rounds();
-  const int64_t total = int64_t{work.count_segments()} * rounds;
-  int index = static_cast<int>(total * blockIdx.x / gridDim.x);
-  const auto end = static_cast<int>(total * (blockIdx.x + 1) / gridDim.x);
-  while (index < end) {
-    const Segment segment = work.segment(index / rounds);
-    const int first = index % rounds;
-    const int count = min(rounds - first, end - index);
-    index += count;
-    if (segment.count == 0) continue;
-    begin(segment);
-    for (int round = first; round < first + count; ++round) visit(segment, round * cut.round_panels(), use++);
+struct alignas(16) Task {
+  enum Kind : int { kGateUp, kDown, kNone };
+
+  Kind kind;
+  int index;  // of the segment
+  Table::Entry segment;
+  int panel;  // the first
+};
+
+// A helper's buffer holds sums until the block's last gate-up task, and hidden values afterwards.
+union Handed {
+  Sums sums[kMultipliers][kPanelTiles][kLanes];
+  Bf16 hidden[kStripRows * (kMostInner + kHiddenPadding)];
+};
+
+struct Shared {
+  union {
+    Mxfp4Step weights[3][kMultipliers][kGateUpSteps];
+    Table::Workspace workspace;
+  };
+  Handed handed[kHelpers];
+  Task tasks[4];
+  Strip zeros[kDownDepth / kVector];
+  Turns<3> weight_turns;
+  Turns<kHelpers> sum_turns;
+  Turns<kHelpers> hidden_turns;
+  Turns<4> task_turns;
+  Table table;  // last, so that a small step leaves room for the next kernel to start early
+};
+static_assert(sizeof(Shared) + 128 <= 227 << 10);
+
+__device__ Task decode_task(const Params& params, const Table& table, int number) {
+  const int segments = table.size();
+  const int runs = params.gate_up_panels() / params.task_panels;
+  if (number < segments * runs) {
+    return {Task::kGateUp, number / runs, table[number / runs], number % runs * params.task_panels};
+  }
+  number -= segments * runs;
+  if (number >= segments * kDownTasks) return {Task::kNone};
+  return {Task::kDown, number / kDownTasks, table[number / kDownTasks], number % kDownTasks * kMultipliers};
+}
+
+// A block's first two tasks are fixed, which spares the smallest steps a trip to the queue.
+__device__ void copy_weights(const Params& params, Shared& shared) {
+  const ops::ExpertWeights& weights = params.args.weights;
+  const int down_steps = weights.inner / kTileDepth;
+  unsigned round = 0;
+  const auto begin_round = [&](int steps) -> auto& {
+    auto& stage = shared.weights[shared.weight_turns.wait_until_empty(round)];
+    if (lane_id() == 0)
+      shared.weight_turns.filling(round).arrive_expecting(kMultipliers * steps * sizeof(Mxfp4Step));
+    __syncwarp();
+    return stage;
+  };
+  unsigned number = blockIdx.x;
+  for (unsigned turn = 0;; ++turn) {
+    const Task task = decode_task(params, shared.table, static_cast<int>(number));
+    const int place = shared.task_turns.wait_until_empty(turn);
+    if (lane_id() == 0) {
+      shared.tasks[place] = task;
+      shared.task_turns.filling(turn).arrive();
+    }
+    if (task.kind == Task::kNone) return;
+
+    const bool is_down = task.kind == Task::kDown;
+    const Mxfp4Step* from = first_step<Mxfp4Step>(weights, task.segment.expert(), is_down);
+    const int rounds = is_down ? down_steps / kDownSteps : params.task_panels;
+    unsigned ticket = 0;
+    for (int i = 0; i < rounds; ++i, ++round) {
+      auto& stage = begin_round(is_down ? kDownSteps : kGateUpSteps);
+      Barrier& filling = shared.weight_turns.filling(round);
+      if (is_down && lane_id() < kMultipliers) {
+        stream_bulk(stage[lane_id()], from + (task.panel + lane_id()) * down_steps + i * kDownSteps,
+                    kDownSteps * sizeof(Mxfp4Step), filling);
+      } else if (!is_down && lane_id() == 0) {
+        stream_bulk(stage, from + (task.panel + i) * (kWidth / kTileDepth), sizeof(stage), filling);
+      }
+      if (turn > 0 && i == rounds - 1 && lane_id() == 0) ticket = atomicAdd(&params.progress->tickets, 1);
+    }
+    number = turn == 0 ? gridDim.x + blockIdx.x : 2 * gridDim.x + uniform(static_cast<int>(ticket));
   }
 }
 
-template <bool kDown>
-__device__ void copy_weights(const ExpertWork& work, const Cut& cut, Shared& shared, unsigned& use) {
-  for_each_round(
-      work, cut, use, [](const Segment&) {},
-      [&](const Segment& segment, int panel, unsigned round) {
-        const auto bytes = static_cast<uint32_t>(min(cut.round_panels(), cut.panels - panel) * cut.steps *
-                                                 sizeof(Mxfp4Step));
-        Mxfp4Step* to = shared.weights.wait_until_empty(round);
-        shared.weights.filling(round).arrive_expecting(bytes);
-        stream_bulk(to, first_step<Mxfp4Step>(work.args.weights, segment.expert, kDown) + panel * cut.steps,
-                    bytes, shared.weights.filling(round));
-      });
+template <typename GateUp, typename Down>
+__device__ void for_each_task(Shared& shared, GateUp gate_up, Down down) {
+  unsigned turn = 0;
+  const auto take = [&] {
+    const Task task = shared.tasks[shared.task_turns.wait_until_full(turn)];
+    shared.task_turns.release(turn++);
+    return task;
+  };
+  Task task = take();
+  for (; task.kind == Task::kGateUp; task = take()) gate_up(task);
+  for (; task.kind == Task::kDown; task = take()) down(task);
 }
 
-template <bool kDown>
-__device__ void multiply_rounds(const ExpertWork& work, const Cut& cut, Shared& shared, unsigned& use) {
-  const int warp = uniform(warp_id());
-  const int part = warp & ((1 << cut.parts_log2) - 1);
-  const int first = cut.steps * part >> cut.parts_log2;
-  const int steps = (cut.steps * (part + 1) >> cut.parts_log2) - first;
-  const int first_in_round = (warp >> cut.parts_log2) * cut.steps + first;
-  Strip inputs[kWarpSteps];
-  const auto load_inputs = [&](const Segment& segment) {
-    const auto* from =
-        reinterpret_cast<const uint4*>(work.input<kDown>(segment, strip_row()) + first * kTileDepth) +
-        strip_part();
-    if (kDown) shared.hidden_is_ready.wait(0);
+template <int kSteps, typename InputAt>
+__device__ void multiply_round(Shared& shared, unsigned round, Sums (&sums)[kPanelTiles], InputAt input_at) {
+  const auto& weights = shared.weights[shared.weight_turns.wait_until_full(round)][warp_id()];
+  Mxfp4Step::Fetched fetched[kSteps];
 #pragma unroll
-    for (int i = 0; i < kWarpSteps; ++i) {
-      const uint4 loaded = i < steps ? __ldcg(from + 4 * i) : uint4{};
-      inputs[i] = {loaded.x, loaded.y, loaded.z, loaded.w};
+  for (int i = 0; i < kSteps; ++i) fetched[i] = weights[i].read();
+  fence_shared_for_async();
+  shared.weight_turns.release(round);
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) {
+    const Strip input = input_at(i);
+    Tile tiles[kPanelTiles];
+    unpack_step<Mxfp4Step>(fetched[i], tiles);
+#pragma unroll
+    for (int t = 0; t < kPanelTiles; ++t) multiply_add(sums[t], tiles[t], input);
+  }
+}
+
+__device__ uint32_t transpose_pairs(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+__device__ void multiply_tasks(const Params& params, Shared& shared) {
+  unsigned round = 0;
+  unsigned down_tasks = 0;
+  // Lanes past the segment's end multiply zeros, which takes less of the power that limits the clock.
+  const auto has_choice = [](const Task& task) { return strip_row() < task.segment.count(); };
+  const auto own_choice = [&](const Task& task) {
+    return shared.table.choice(task.segment, min(strip_row(), task.segment.count() - 1));
+  };
+  const auto gate_up = [&](const Task& task) {
+    const Bf16* from = params.args.in.row<Bf16>(own_choice(task) / params.args.top_k) +
+                       warp_id() * kGateUpSteps * kTileDepth + strip_part() * kVector;
+    Strip inputs[kGateUpSteps];
+#pragma unroll
+    for (int i = 0; i < kGateUpSteps; ++i)
+      inputs[i] = has_choice(task) ? load_packed(from + i * kTileDepth) : Strip{};
+#pragma unroll 1
+    for (int panel = 0; panel < params.task_panels; ++panel, ++round) {
+      Sums sums[kPanelTiles] = {};
+      multiply_round<kGateUpSteps>(shared, round, sums, [&](int i) { return inputs[i]; });
+      auto& handed = shared.handed[shared.sum_turns.wait_until_empty(round)].sums[warp_id()];
+#pragma unroll
+      for (int t = 0; t < kPanelTiles; ++t) handed[t][lane_id()] = sums[t];
+      shared.sum_turns.filling(round).arrive();
     }
   };
-  for_each_round(work, cut, use, load_inputs, [&](const Segment&, int, unsigned round) {
-    // A warp past the last panel multiplies stale weights, and nobody reads its sums.
-    const Mxfp4Step* weights = shared.weights.wait_until_full(round) + first_in_round;
-    Mxfp4Step::Fetched fetched[kWarpSteps];
-#pragma unroll
-    for (int i = 0; i < kWarpSteps; ++i) fetched[i] = weights[i].read();
-    shared.weights.release(round);
+  const auto down = [&](const Task& task) {
+    const Bf16* hidden = shared.handed[shared.hidden_turns.wait_until_full(down_tasks)].hidden;
     Sums sums[kPanelTiles] = {};
-#pragma unroll
-    for (int i = 0; i < kWarpSteps; ++i) {
-      if (i >= steps) break;
-      Tile tiles[kPanelTiles];
-      unpack_step<Mxfp4Step>(fetched[i], tiles);
-#pragma unroll
-      for (int t = 0; t < kPanelTiles; ++t) multiply_add(sums[t], tiles[t], inputs[i]);
-    }
-    auto& exchange = shared.sums.wait_until_empty(round)[warp];
-#pragma unroll
-    for (int t = 0; t < kPanelTiles; ++t) exchange[t][lane_id()] = sums[t];
-    shared.sums.filling(round).arrive_as_warp();
-  });
-}
-
-template <bool kDown>
-__device__ void finish_rounds(const ExpertWork& work, const Cut& cut, Shared& shared, unsigned& use) {
-  for_each_round(
-      work, cut, use, [](const Segment&) {},
-      [&](const Segment& segment, int panel, unsigned round) {
-        if (round % kFinishers != warp_id() % kFinishers) return;
-        const auto& exchange = shared.sums.wait_until_full(round);
-#pragma unroll 2
-        for (int i = 0; i < min(cut.round_panels(), cut.panels - panel); ++i) {
-          Sums sums[kPanelTiles][1] = {};
-#pragma unroll 4
-          for (int warp = i << cut.parts_log2; warp < (i + 1) << cut.parts_log2; ++warp) {
-#pragma unroll
-            for (int t = 0; t < kPanelTiles; ++t) add(sums[t][0], exchange[warp][t][lane_id()]);
-          }
-          work.store<Mxfp4Step, kDown>(segment, panel + i, sums);
-        }
-        shared.sums.release(round);
+#pragma unroll 1
+    for (int depth = 0; depth < params.args.weights.inner; depth += kDownDepth) {
+      const Bf16* from = has_choice(task) ? hidden + strip_row() * params.hidden_stride() + depth
+                                          : reinterpret_cast<const Bf16*>(shared.zeros);
+      multiply_round<kDownSteps>(shared, round++, sums, [&](int i) {
+        return load_packed(from + strip_part() * kVector + i * kTileDepth);
       });
+    }
+    shared.hidden_turns.release(down_tasks++);
+    auto* out = reinterpret_cast<uint32_t*>(params.outputs + own_choice(task) * kWidth +
+                                            (task.panel + warp_id()) * kPanelRows);
+#pragma unroll
+    for (int strip = 0; strip < kPanelStrips; ++strip) {
+      const float* values = sums[strip / 2].values + strip % 2 * 2;
+      const uint32_t pair =
+          transpose_pairs(pack_pair(values[0] * Mxfp4Step::kSumScale, values[1] * Mxfp4Step::kSumScale));
+      if (has_choice(task)) out[strip * 4 + strip_part()] = pair;
+    }
+  };
+  for_each_task(shared, gate_up, down);
 }
 
-__device__ unsigned long long count_arrivals(const unsigned long long* arrivals) {
-  unsigned long long count = 0;
-  asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(count) : "l"(arrivals) : "memory");
-  return count;
-}
-
-// Every launch adds the same number of arrivals, so the counter never needs clearing.
-__device__ void meet_other_blocks(unsigned long long* arrivals) {
-  __syncwarp();
-  if (lane_id() != 0) return;
-  const unsigned long long all = kFinishers * gridDim.x;
-  unsigned long long seen = 0;
-  asm volatile("atom.release.gpu.add.u64 %0, [%1], 1;" : "=l"(seen) : "l"(arrivals) : "memory");
-  const unsigned long long wanted = (seen / all + 1) * all;
-  while (count_arrivals(arrivals) < wanted) {
+__device__ void activate_panel(const Params& params, const Shared& shared, const Task& task, int panel,
+                               const Sums (&sums)[kPanelTiles]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float value = gated_activation(sums[0].values[i] * Mxfp4Step::kSumScale,
+                                         sums[1].values[i] * Mxfp4Step::kSumScale, params.args.activation);
+    if (sum_col(i) >= task.segment.count()) continue;
+    params.hidden[shared.table.choice(task.segment, sum_col(i)) * params.args.weights.inner +
+                  panel * kTileRows + sum_row(i)] = narrow(value);
   }
+}
+
+// The helpers take turns: at rounds of gate-up, and at tasks of down.
+__device__ void help_tasks(const Params& params, Shared& shared) {
+  const int own = warp_id() - kMultipliers;
+  Handed& handed = shared.handed[own];
+  unsigned round = 0;
+  unsigned down_tasks = 0;
+  const auto gate_up = [&](const Task& task) {
+    unsigned stored = 0;
+    for (int panel = task.panel; panel < task.panel + params.task_panels; ++panel, ++round) {
+      if (round % kHelpers != own) continue;
+      shared.sum_turns.wait_until_full(round);
+      Sums sums[kPanelTiles] = {};
+#pragma unroll
+      for (int i = 0; i < kMultipliers * kPanelTiles; ++i)
+        add(sums[i % kPanelTiles], handed.sums[i / kPanelTiles][i % kPanelTiles][lane_id()]);
+      shared.sum_turns.release(round);
+      activate_panel(params, shared, task, panel, sums);
+      ++stored;
+    }
+    __syncwarp();
+    if (lane_id() == 0) add_releasing(&params.progress->hidden_panels[task.index], stored);
+  };
+  const auto down = [&](const Task& task) {
+    const unsigned turn = down_tasks++;
+    if (turn % kHelpers != own) return;
+    while (load_acquiring(&params.progress->hidden_panels[task.index]) < params.gate_up_panels()) {
+    }
+    shared.hidden_turns.wait_until_empty(turn);
+    const int inner = params.args.weights.inner;
+    for (int token = 0; token < task.segment.count(); ++token) {
+      const Bf16* from = params.hidden + shared.table.choice(task.segment, token) * inner;
+      for (int col = lane_id() * kVector; col < inner; col += kLanes * kVector)
+        copy_to_shared(handed.hidden + token * params.hidden_stride() + col, from + col, true);
+    }
+    shared.hidden_turns.filling(turn).arrive_after_copies();
+  };
+  for_each_task(shared, gate_up, down);
+  await_copies();
+}
+
+// For each warp that uses it, when it is done. The last of them all clears it.
+__device__ void leave(Progress& progress, int segments) {
+  __syncwarp();
+  __threadfence();
+  const int before = uniform(lane_id() == 0 ? static_cast<int>(atomicAdd(&progress.leavers, 1)) : 0);
+  if (before + 1 < (kHelpers + 1) * gridDim.x) return;
+  for (int segment = lane_id(); segment < segments; segment += kLanes) progress.hidden_panels[segment] = 0;
+  progress.tickets = progress.leavers = 0;
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     streamed_experts_kernel(const __grid_constant__ Params params) {
-  auto& shared = aligned_shared<Shared>();
+  auto& shared = dynamic_shared<Shared>();
   if (thread_id() == 0) {
-    shared.weights.init(1, kMultipliers);
-    shared.sums.init(kMultipliers, 1);
-    shared.hidden_is_ready.init(kFinishers);
+    shared.weight_turns.init(1, kMultipliers * kLanes);
+    shared.sum_turns.init(kMultipliers * kLanes, kLanes);
+    shared.hidden_turns.init(kLanes, kMultipliers * kLanes);
+    shared.task_turns.init(1, (kMultipliers + kHelpers) * kLanes);
     Barrier::publish();
   }
-  __syncthreads();
+  if (thread_id() < std::size(shared.zeros)) shared.zeros[thread_id()] = {};
+  shared.workspace.clear();
   await_inputs();
-  unsigned use = 0;
+  shared.table.build(params.args, shared.workspace);
   if (warp_id() < kMultipliers) {
-    multiply_rounds<false>(params.work, params.gate_up, shared, use);
-    multiply_rounds<true>(params.work, params.down, shared, use);
-  } else if (warp_id() < kMultipliers + kFinishers) {
-    finish_rounds<false>(params.work, params.gate_up, shared, use);
-    meet_other_blocks(params.arrivals);
-    shared.hidden_is_ready.arrive_as_warp();
-    finish_rounds<true>(params.work, params.down, shared, use);
-  } else if (lane_id() == 0) {
-    copy_weights<false>(params.work, params.gate_up, shared, use);
-    copy_weights<true>(params.work, params.down, shared, use);
+    multiply_tasks(params, shared);
+    return;
   }
+  if (warp_id() < kMultipliers + kHelpers) {
+    help_tasks(params, shared);
+  } else {
+    fence_shared_for_async();  // the copies overwrite the workspace
+    copy_weights(params, shared);
+  }
+  leave(*params.progress, shared.table.size());
 }
 
 }  // namespace
 
-bool try_streamed_experts(const Queue& queue, const ops::ExpertsArgs& args, uint64_t* arrivals) {
+std::optional<ChoiceOutputs> try_streamed_experts(const Queue& queue, const ops::ExpertsArgs& args,
+                                                  std::byte* progress) {
   const ops::ExpertWeights& weights = args.weights;
-  // Its blocks wait for each other, so it needs the whole device.
-  if (!weights.is_mxfp4() || std::max(weights.width, weights.inner) > kRoundSteps * kTileDepth ||
-      !queue.launch_early || args.in.rows * args.top_k > int64_t{weights.count} * kMostTokensAnExpert) {
-    return false;
+  const int choices = static_cast<int>(args.in.rows) * args.top_k;
+  // Its blocks wait for each other, so it needs the whole device. With more choices than a strip for each
+  // expert, most would be unpacked twice.
+  if (!weights.is_mxfp4() || weights.width != kWidth || weights.inner % kDownDepth != 0 ||
+      weights.inner > kMostInner || !queue.launch_early || !Table::holds(choices, weights.count) ||
+      choices > std::max(weights.count * kStripRows, 256)) {
+    return std::nullopt;
   }
   queue.log->note("experts mxfp4", {weights.count, weights.width, weights.inner}, args.in.rows,
                   "hopper stream");
   Scratch scratch = queue.scratch;
-  const Params params{
-      group_choices(queue, scratch, args, kStripRows), Cut(weights.width, weights.inner / kTileRows),
-      Cut(weights.inner, weights.width / kPanelRows), reinterpret_cast<unsigned long long*>(arrivals)};
-  queue.launch(streamed_experts_kernel, {dim3(queue.multiprocessors), kThreads, sizeof(Shared)}, params);
-  sum_choices(queue, params.work);
-  return true;
+  const Params params{args, scratch.take<Bf16>(int64_t{choices} * weights.inner),
+                      scratch.take<Bf16>(int64_t{choices} * kWidth), reinterpret_cast<Progress*>(progress),
+                      choices <= 128 ? 3 : 6};
+  queue.launch(streamed_experts_kernel,
+               {dim3(queue.multiprocessors), kThreads, sizeof(Shared) - Table::unused_bytes(choices)},
+               params);
+  return ChoiceOutputs{args.choices, args.top_k, nullptr, params.outputs, kWidth};
 }
 
 }  // namespace causeway::gpu::hopper

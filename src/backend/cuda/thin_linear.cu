@@ -1,15 +1,14 @@
-// linear for up to 64 tokens, where the floor is reading the weights once.
-// Layout:   a cluster of blocks has an equal run of the weight's rows, and its blocks share out the depth, so
-// that
-//           few of them read each part of the input. The weights are the left operand. A block asks for as
-//           many as its shared memory holds before it waits for its input, which keeps memory busy while the
-//           short kernels before it run.
+// linear for 17 to 64 tokens, where the floor is still reading the weights once.
+// Layout:   a block, or a cluster of two that halve the depth, has an equal run of the weight's rows. They
+// are
+//           the left operand. A block asks for as many as its shared memory holds before it waits for its
+//           input.
 // Numerics: float32 sums in a fixed order.
-// Tried:    on an H200 the portable kernel or cuBLASLt is often faster when timed alone, but not within a
-//           step. Also prefetching into L2 lost 1 to 2% of a step, and at 128 tokens cuBLASLt wins.
+// Tried:    on an H200, clusters of four lost 1% of a step at 64 tokens, and at 128 cuBLASLt wins by 5% of
+// one.
 #include <algorithm>
-#include <bit>
 
+#include "backend/cuda/cluster_launch.h"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
 #include "backend/cuda/tensor_map.h"
@@ -22,6 +21,8 @@ constexpr int kMostGroups = 4;
 constexpr int kMostRows = kMostGroups * kGroupRows;
 constexpr int kMostTokens = 64;
 constexpr int kMostStages = 32;
+constexpr int kStageBytes = 200 << 10;  // in all
+constexpr int kMostParts = 2;
 constexpr int kRowBytes = kBoxCols * sizeof(Bf16);
 
 struct Params {
@@ -40,10 +41,6 @@ struct alignas(1024) Barriers {
   Barrier filled[kMostStages];
   Barrier emptied[kMostStages];
 };
-
-__device__ void synchronise_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory");
-}
 
 __device__ float4 load_from_block(const float* address, int block) {
   float4 loaded;
@@ -91,7 +88,7 @@ class Block {
     const int multiplying_warps = static_cast<int>(blockDim.x / kLanes) - 1;
     if (thread_id() < params_.stages) {
       barriers_.filled[thread_id()].init(1);
-      barriers_.emptied[thread_id()].init(multiplying_warps);
+      barriers_.emptied[thread_id()].init(multiplying_warps * kLanes);
       Barrier::publish();
     }
     __syncthreads();
@@ -125,8 +122,8 @@ class Block {
   __device__ void copy_boxes() const {
     const auto copy_weights = [&](int box, int index) {
       barriers_.filled[index].arrive_expecting((params_.rows + kTokens) * kRowBytes);
-      copy_box(stage(index), &params_.weights, first_row_, (first_box_ + box) * kBoxCols,
-               barriers_.filled[index]);
+      stream_box(stage(index), &params_.weights, first_row_, (first_box_ + box) * kBoxCols,
+                 barriers_.filled[index]);
     };
     const auto copy_inputs = [&](int box, int index) {
       copy_box(stage(index) + params_.rows * kRowBytes, &params_.inputs, 0, (first_box_ + box) * kBoxCols,
@@ -162,7 +159,7 @@ class Block {
       }
       end_products();
       await_products<1>();
-      if (box > 0) barriers_.emptied[last].arrive_as_warp();
+      if (box > 0) barriers_.emptied[last].arrive();
       last = index;
       if (++index == params_.stages) index = 0, ++phase;
     }
@@ -182,15 +179,14 @@ class Block {
     for (int quad = quads * part_ / params_.parts + thread_id(); quad < end;
          quad += static_cast<int>(blockDim.x)) {
       const float* own = partial(quad / row_quads) + quad % row_quads * 4;
-      float4 parts[4] = {};
+      float4 parts[kMostParts] = {};
 #pragma unroll
-      for (int part = 0; part < 4; ++part) {
+      for (int part = 0; part < kMostParts; ++part) {
         if (part < params_.parts)
           parts[part] = part == part_ ? *reinterpret_cast<const float4*>(own) : load_from_block(own, part);
       }
-      const auto plus = [](float4 left, float4 right) { return scale_add4(left, 1, right, 1); };
       store_quad(params_.args, quad / row_quads, first_row_ + quad % row_quads * 4,
-                 plus(plus(parts[0], parts[1]), plus(parts[2], parts[3])));
+                 scale_add4(parts[0], 1, parts[1], 1));
     }
     // A block's shared memory must outlive the others' reads.
     if (params_.parts > 1) {
@@ -207,49 +203,25 @@ class Block {
 };
 
 template <int kTokens>
-__global__ void __maxnreg__(kTokens <= 16 ? 48 : 64)
-    thin_linear_kernel(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(64) thin_linear_kernel(const __grid_constant__ Params params) {
   Block<kTokens>(params).run();
-}
-
-void launch_clusters(const Queue& queue, void (*kernel)(Params), const LaunchShape& shape,
-                     const Params& params) {
-  queue.select_device();
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(queue.shared_bytes_limit)),
-        "raising a kernel's shared memory");
-  cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {.id = cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = queue.launch_early ? 1 : 0;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(params.parts), 1, 1};
-  const cudaLaunchConfig_t config{shape.grid,   dim3(shape.threads), shape.shared_bytes,
-                                  queue.stream, attributes,          params.parts > 1 ? 2U : 1U};
-  check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
 }
 
 template <int kTokens>
 void launch(const Queue& queue, const ops::LinearArgs& args) {
   const ops::Weight& weight = args.weight;
-  // Clusters of four leave a few multiprocessors out.
   const auto rows_with = [&](int parts) {
-    const int clusters = (queue.multiprocessors - (parts == 4 ? queue.multiprocessors / 11 : 0)) / parts;
+    const int clusters = queue.multiprocessors / parts;
     const int64_t waves = ceil_div(weight.rows, clusters * kMostRows);
     return static_cast<int>(round_up(ceil_div(weight.rows, clusters * waves), 8));
   };
-  // More parts read less of the input for each weight, and cost a meeting.
-  const int wanted_rows = std::max(40, 2 * kTokens);
-  int parts = 1;
-  while (parts < (kTokens <= 16 ? 4 : 2) && rows_with(parts) < wanted_rows &&
-         2 * rows_with(parts) <= kMostRows && weight.cols >= 8 * parts * kBoxCols)
-    parts *= 2;
-
+  // Two parts read half as much of the input for each weight, and cost a meeting.
+  const int parts = rows_with(1) < 2 * kTokens && weight.cols >= 8 * kBoxCols ? kMostParts : 1;
   const int rows = rows_with(parts);
   const int stage_bytes = (rows + kTokens) * kRowBytes;
   const int64_t blocks = ceil_div(weight.rows, rows) * parts;
-  // Half of the shared memory leaves room for the next product to start early.
-  const int budget = (kTokens <= 32 ? 100 : 200) << 10;
   const int stages = std::clamp<int>(
-      std::min<int64_t>(budget / stage_bytes, ceil_div(weight.cols, kBoxCols * parts)), 2, kMostStages);
+      std::min<int64_t>(kStageBytes / stage_bytes, ceil_div(weight.cols, kBoxCols * parts)), 2, kMostStages);
   Params params{map_boxes({weight.data, weight.dtype, weight.rows, weight.cols, weight.cols}, rows),
                 map_boxes(args.in, kTokens),
                 args,
@@ -260,7 +232,8 @@ void launch(const Queue& queue, const ops::LinearArgs& args) {
       sizeof(Barriers) + std::max<size_t>(stages * stage_bytes + kGroupRows * kRowBytes,
                                           kTokens * params.sum_stride() * sizeof(float));
   launch_clusters(queue, thin_linear_kernel<kTokens>,
-                  {dim3(blocks), ceil_div(rows, kGroupRows) * kGroupThreads + kLanes, shared_bytes}, params);
+                  {dim3(blocks), ceil_div(rows, kGroupRows) * kGroupThreads + kLanes, shared_bytes}, parts,
+                  params);
 }
 
 }  // namespace
@@ -269,11 +242,7 @@ bool try_thin_linear(const Queue& queue, const ops::LinearArgs& args) {
   const int64_t tokens = args.in.rows;
   if (tokens > kMostTokens) return false;
   queue.log->note("linear", {args.weight.rows, args.weight.cols}, tokens, "hopper thin");
-  if (tokens <= 8) {
-    launch<8>(queue, args);
-  } else if (tokens <= 16) {
-    launch<16>(queue, args);
-  } else if (tokens <= 32) {
+  if (tokens <= 32) {
     launch<32>(queue, args);
   } else {
     launch<kMostTokens>(queue, args);

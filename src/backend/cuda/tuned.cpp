@@ -18,7 +18,9 @@ constexpr int kMostPortableTokens = 16;
 class CudaKernels : public TunedKernels {
  public:
   std::string description() const override { return Blas::version(); }
-  int64_t scratch_bytes(const ops::WorkLimits& /*limits*/) const override { return Blas::kScratchBytes; }
+  int64_t scratch_bytes(const ops::WorkLimits& /*limits*/) const override {
+    return Blas::kScratchBytes + Blas::kWholeResultBytes;
+  }
 
   bool linear(const Queue& queue, const ops::LinearArgs& args) override {
     if (args.in.rows <= kMostPortableTokens) return false;
@@ -26,6 +28,11 @@ class CudaKernels : public TunedKernels {
     return true;
   }
 
+  bool norm(const Queue& /*queue*/, const NormParams& /*params*/) override { return false; }
+  std::optional<ChoiceOutputs> multiply_experts(const Queue& /*queue*/,
+                                                const ops::ExpertsArgs& /*args*/) override {
+    return std::nullopt;
+  }
   bool experts(const Queue& /*queue*/, const ops::ExpertsArgs& /*args*/) override { return false; }
   bool mla(const Queue& /*queue*/, const ops::MlaArgs& /*args*/) override { return false; }
   bool mla_partial(const Queue& /*queue*/, const ops::MlaPartialArgs& /*args*/) override { return false; }
@@ -39,25 +46,34 @@ class CudaKernels : public TunedKernels {
 
 class HopperKernels final : public CudaKernels {
  public:
-  HopperKernels() : arrivals_(allocate_device(sizeof(uint64_t))) {
-    const uint64_t zero = 0;
-    check(cudaMemcpy(arrivals_.get(), &zero, sizeof zero, cudaMemcpyHostToDevice), "starting");
+  HopperKernels() : progress_(allocate_device(hopper::kStreamedExpertsProgressBytes)) {
+    check(cudaMemset(progress_.get(), 0, hopper::kStreamedExpertsProgressBytes), "starting");
+    check(cudaStreamSynchronize(nullptr), "starting");
   }
 
   std::string description() const override { return "Hopper's own, and " + Blas::version(); }
 
   int64_t scratch_bytes(const ops::WorkLimits& limits) const override {
     return std::max(hopper::grouped_experts_scratch_bytes(limits),
-                    hopper::expanded_mla_scratch_bytes(limits) + Blas::kScratchBytes);
+                    hopper::expanded_mla_scratch_bytes(limits) + CudaKernels::scratch_bytes(limits));
   }
 
   bool linear(const Queue& queue, const ops::LinearArgs& args) override {
-    return hopper::try_thin_linear(queue, args) || CudaKernels::linear(queue, args);
+    return hopper::try_streamed_linear(queue, args) || hopper::try_thin_linear(queue, args) ||
+           CudaKernels::linear(queue, args);
+  }
+
+  bool norm(const Queue& queue, const NormParams& params) override {
+    return hopper::try_cluster_norm(queue, params);
+  }
+
+  std::optional<ChoiceOutputs> multiply_experts(const Queue& queue, const ops::ExpertsArgs& args) override {
+    return hopper::try_streamed_experts(queue, args, progress_.get());
   }
 
   bool experts(const Queue& queue, const ops::ExpertsArgs& args) override {
-    if (args.in.rows == 1) return false;  // too little work to pay for the blocks' meeting
-    return hopper::try_streamed_experts(queue, args, reinterpret_cast<uint64_t*>(arrivals_.get())) ||
+    // With few tokens for each expert, the portable kernels stream their weights faster.
+    return args.in.rows * args.top_k > int64_t{args.weights.count} * kFewestGrouped &&
            hopper::try_grouped_experts(queue, args);
   }
 
@@ -84,9 +100,10 @@ class HopperKernels final : public CudaKernels {
   }
 
  private:
+  static constexpr int kFewestGrouped = 5;
   static constexpr TunedAttention kAbsorbed{"hopper absorbed", hopper::absorbed_mla};
 
-  ops::Buffer arrivals_;
+  ops::Buffer progress_;
 };
 
 }  // namespace

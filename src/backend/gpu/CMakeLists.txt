@@ -1,7 +1,7 @@
 set(kernels
     begin_step.cu blocks.cu draft.cu elementwise.cu expert_layout.cu expert_work.cu experts.cu
-    grouped_attention.cu kda_chunked.cu
-    kda_prepare.cu kda_recurrent.cu mla.cu norm.cu peer_kernels.cu product.cu route.cu sample.cu survey.cu verify.cu)
+    grouped_attention.cu head_products.cu kda_chunked.cu
+    kda_prepare.cu kda_recurrent.cu linear.cu mla.cu norm.cu peer_kernels.cu route.cu sample.cu survey.cu verify.cu)
 set(host_code
     collectives.cpp gpu_backend.cpp library_link.cpp link_trial.cpp peer_link.cpp queue.cpp resources.cpp
     uploader.cpp ../${CAUSEWAY_GPU}/tuned.cpp)
@@ -14,11 +14,13 @@ if(CAUSEWAY_GPU STREQUAL "cuda")
 
   # Hopper's kernels are built for it alone, whatever the other targets are.
   add_library(causeway_hopper OBJECT
-              ../cuda/absorbed_mla.cu ../cuda/expanded_mla.cu ../cuda/grouped_experts.cu ../cuda/streamed_experts.cu ../cuda/thin_linear.cu)
+              ../cuda/absorbed_mla.cu ../cuda/cluster_norm.cu ../cuda/expanded_mla.cu ../cuda/grouped_experts.cu
+              ../cuda/streamed_experts.cu ../cuda/streamed_linear.cu ../cuda/thin_linear.cu)
   set_target_properties(causeway_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_options(causeway_hopper PRIVATE --expt-relaxed-constexpr -Xptxas=-warn-spills)
   target_link_libraries(causeway_hopper PRIVATE causeway_ops)
-  target_sources(causeway_backend_gpu PRIVATE ../cuda/blas.cpp ../cuda/tensor_map.cpp $<TARGET_OBJECTS:causeway_hopper>)
+  target_sources(causeway_backend_gpu PRIVATE ../cuda/blas.cpp ../cuda/share_out.cu ../cuda/tensor_map.cpp
+                 $<TARGET_OBJECTS:causeway_hopper>)
 else()
   set_source_files_properties(${kernels} ${host_code} PROPERTIES LANGUAGE HIP)
   set_source_files_properties(${host_code} PROPERTIES COMPILE_OPTIONS --offload-host-only)

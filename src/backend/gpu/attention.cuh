@@ -322,8 +322,8 @@ constexpr int kMergeThreads = 512;
 template <typename Shape>
 __global__ void __launch_bounds__(kMergeThreads, 2) merge_kernel(const AttentionParams params) {
   admit_next_kernel();
+  const QueryTile tile = find_tile(params.pass, true);  // the attention kernel has waited for the plan
   await_inputs();
-  const QueryTile tile = find_tile(params.pass, true);
   if (tile.count == 0) return;
   const int row_quads = params.value_width / 4;
   const int share = ceil_div(tile.count * row_quads, tile.splits);

@@ -159,11 +159,13 @@ void begin_step(const Queue& queue, const ops::BeginStepArgs& args) {
   if (!args.slot_updates.empty()) queue.launch(update_slots_kernel, {dim3(1), kThreads}, args);
   queue.launch(begin_step_kernel, {dim3(std::max(args.batch.num_rows, 1)), kThreads, sizeof(ops::PlannedRow)},
                args);
-  if (args.batch.num_verify_rows == 0) return;
-  Scratch scratch = queue.scratch;
-  queue.launch(
-      share_out_kernel, {dim3(1), kMaxBlockThreads},
-      ShareOutParams{args, scratch.take<RankKey>(ops::kMaxDraftTokens * args.batch.num_verify_rows)});
+  if (args.batch.num_verify_rows > 0) {
+    Scratch scratch = queue.scratch;
+    queue.launch(
+        share_out_kernel, {dim3(1), kMaxBlockThreads},
+        ShareOutParams{args, scratch.take<RankKey>(ops::kMaxDraftTokens * args.batch.num_verify_rows)});
+  }
+  queue.settle();
 }
 
 int64_t begin_step_scratch_bytes(const ops::WorkLimits& limits) {

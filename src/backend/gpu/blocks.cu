@@ -115,6 +115,10 @@ void copy(const Queue& queue, const ops::CopyArgs& args) {
   move_blocks(queue, {Move(whole(args.from), whole(args.to), args.to.rows, row_bytes(args.to))}, 1);
 }
 
+void copy_bytes(const Queue& queue, std::byte* to, const std::byte* from, int64_t bytes) {
+  move_blocks(queue, {Move({const_cast<std::byte*>(from)}, {to}, 1, bytes)}, 1);
+}
+
 void add(const Queue& queue, const Matrix& in, const Matrix& addend, const Matrix& out) {
   Move move(whole(in), whole(out), out.rows, row_bytes(out));
   align_to(move, whole(addend));

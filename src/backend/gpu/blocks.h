@@ -44,4 +44,7 @@ Moves moves_of(const ops::AllToAllArgs& args, int ranks);
 void move_blocks(const Queue& queue, const Moves& moves, int ranks,
                  const std::array<Blocks, 2>& stand_ins = {}, int own = 0);
 
+// Either end may be pinned host memory.
+void copy_bytes(const Queue& queue, std::byte* to, const std::byte* from, int64_t bytes);
+
 }  // namespace causeway::gpu

@@ -1,5 +1,6 @@
 #include "backend/gpu/collectives.h"
 
+#include <algorithm>
 #include <span>
 #include <string>
 
@@ -117,18 +118,47 @@ void Collectives::all_reduce(const ops::AllReduceArgs& args) {
   }
 }
 
-FusedSum Collectives::prepare(const ops::Reduction& reduction, const Matrix& values) {
-  if (!reduction.pending) return {};
-  // A norm has a block for each token, which takes that token's columns in one round.
-  const int64_t row_bytes = values.cols * size_of(values.dtype);
-  if (values.rows <= kPeerBlocks && row_bytes <= kRoundUnits * int64_t{sizeof(Strip)} &&
-      values.rows * row_bytes <= kMostBytesSentWhole) {
-    const Link* link = link_for("all_reduce", reduction.group, values);
-    if (link == nullptr) return {.stand_in = reduction.stand_in};
-    const PeerLink* peer = groups_.at(static_cast<int>(reduction.group))->peer.get();
-    if (link == peer) return {.peers = peer->group()};
+// Such a kernel has a multiprocessor's worth of blocks for each row, and a second wave of them would cross
+// the link a second time. Ranks that share a context share the device too.
+std::optional<PeerGroup> Collectives::peers_for(const char* op, Group group, const Matrix& whole,
+                                                const Matrix& second) const {
+  const PeerLink* peer = peers_are_absent_ ? nullptr : groups_.at(static_cast<int>(group))->peer.get();
+  const int sharers = peer != nullptr && peer->shares_a_context() ? kMaxPeers : 1;
+  if (whole.rows > std::min(kPeerBlocks / 2, queue_.multiprocessors / sharers)) return std::nullopt;
+  const Link* link = link_for(op, group, whole, second);
+  if (link == nullptr) return PeerGroup{};
+  return link == peer ? std::optional(peer->group()) : std::nullopt;
+}
+
+std::optional<FusedSum> Collectives::fuse(const ops::Reduction& reduction, const Matrix& values) const {
+  if (!reduction.pending) return FusedSum{};
+  if (values.cols * size_of(values.dtype) > kRoundUnits * int64_t{sizeof(Strip)}) return std::nullopt;
+  const std::optional<PeerGroup> peers = peers_for("all_reduce", reduction.group, values);
+  if (!peers) return std::nullopt;
+  return FusedSum{*peers, sums_in_pieces(*peers, values), peers_are_absent_ ? reduction.stand_in : Matrix{}};
+}
+
+FusedSum Collectives::fuse_or_run(const ops::Reduction& reduction, const Matrix& values) {
+  const std::optional<FusedSum> fused = fuse(reduction, values);
+  if (!fused) all_reduce({reduction.group, values, reduction.stand_in});
+  return fused.value_or(FusedSum{});
+}
+
+FusedGather Collectives::fuse_or_run(const ops::AllGatherArgs& args) {
+  const auto& [first, second] = args.transfers;
+  if (first.in.empty()) return {};
+  FusedGather fused{.ranks = place_.size(args.group), .own = place_.index(args.group)};
+  fused.moves = moves_of(args, fused.ranks);
+  fused.stand_ins = {cut(first.stand_in, args.axis, fused.ranks),
+                     cut(second.stand_in, args.axis, fused.ranks)};
+  const bool fits = std::ranges::all_of(fused.moves, [](const Move& move) {
+    return move.unit_bytes == sizeof(Strip) && move.row_units <= kRoundUnits;
+  });
+  if (const auto peers = fits ? peers_for("all_gather", args.group, first.out, second.out) : std::nullopt) {
+    fused.peers = *peers;
+    return fused;
   }
-  all_reduce({reduction.group, values, reduction.stand_in});
+  all_gather(args);
   return {};
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 
 #include "backend/gpu/library_link.h"
 #include "backend/gpu/peer_link.h"
@@ -21,8 +22,11 @@ class Collectives {
   void all_to_all(const ops::AllToAllArgs& args);
   void hand_over(const ops::HandOverArgs& args);
 
-  // Sums `values` now if need be, or else says how the norm that reads them is to.
-  FusedSum prepare(const ops::Reduction& reduction, const Matrix& values);
+  // How the norm that reads `values` is to sum them itself, if it can.
+  std::optional<FusedSum> fuse(const ops::Reduction& reduction, const Matrix& values) const;
+  // Each runs the collective now if the next kernel cannot, which then has nothing to do.
+  FusedSum fuse_or_run(const ops::Reduction& reduction, const Matrix& values);
+  FusedGather fuse_or_run(const ops::AllGatherArgs& args);
 
   // Throws Error if a rank has failed to join a collective.
   void check_health() const;
@@ -38,6 +42,10 @@ class Collectives {
   void join_stages(ops::Peers& peers);
   // Null where the other ranks are absent.
   Link* link_for(const char* op, ops::Group group, const Matrix& whole, const Matrix& second = {}) const;
+  // For a kernel that does a collective itself: its peers, or none if they are absent. Nothing if
+  // it must not.
+  std::optional<PeerGroup> peers_for(const char* op, ops::Group group, const Matrix& whole,
+                                     const Matrix& second = {}) const;
   void exchange(const char* op, ops::Group group, ops::Axis axis, const ops::Transfers& transfers,
                 const Moves& moves);
 

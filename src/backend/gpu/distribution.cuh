@@ -116,6 +116,7 @@ struct DistributionShared {
   uint16_t groups[kMaxGroups];
   int num_listed;
   int num_groups;
+  uint32_t lead;  // the value in a Race's best key so far
 };
 static_assert(sizeof(DistributionShared) <= kLeastSharedBytes);
 
@@ -183,19 +184,56 @@ __device__ uint32_t depth_reaching_among_few(uint32_t limit, Weigh weigh, Target
   return ~block_reduce(~(reaches ? min(own, limit) : limit), Max{});
 }
 
+// Finds the largest log weight + noise among the tokens that a block's threads offer. Few can beat the best
+// so far, and noise <= -log(uniform) shows which without the logarithms.
+class Race {
+ public:
+  __device__ Race(const ops::Sampling& sampling, int length) : sampling_(sampling), length_(length) {
+    __syncthreads();
+    if (thread_id() == 0) lead() = rank_key(-INFINITY, 0) >> 32;
+    __syncthreads();
+  }
+
+  template <typename LogWeight>
+  __device__ void offer(TokenId token, float weight, LogWeight log_weight) {
+    const float leading = key_value(RankKey{*static_cast<volatile uint32_t*>(&lead())} << 32);
+    if (sampling_.uniform(length_, token) > 1.001F * weight * weight_of(-leading)) return;
+    best_ = Max{}(best_, rank_key(log_weight() + sampling_.noise(length_, token), token));
+    atomicMax(&lead(), static_cast<uint32_t>(best_ >> 32));
+  }
+
+  // 0 if nothing was offered.
+  __device__ RankKey winner() const { return block_reduce(best_, Max{}); }
+
+ private:
+  __device__ static uint32_t& lead() { return dynamic_shared<DistributionShared>().lead; }
+
+  const ops::Sampling& sampling_;
+  int length_;
+  RankKey best_ = 0;
+};
+
+// One block's share of a row's groups of tokens.
+struct Slice {
+  int index = 0;
+  int count = 1;
+
+  __device__ static Slice of_block() { return {static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)}; }
+};
+
 // The tokens that a row keeps, with their weights. A greedy row keeps one.
 class Distribution {
  public:
-  // Finds the limit.
-  __device__ Distribution(const Survey& survey, const LogitRow& row, const RowSummary& summary)
-      : Distribution(survey, row, summary, bound(survey, row, summary)) {
+  // Finds the limit, for which a row that ranks its tokens must be whole.
+  __device__ Distribution(const Survey& survey, const LogitRow& row, const RowSummary& summary,
+                          Slice slice = {})
+      : Distribution(survey, row, summary, bound(survey, row, summary), slice) {
     if (row.is_greedy()) return;
     const ops::Sampling& sampling = row.output->sampling;
-    if (has_top_k(survey, sampling))
-      narrow_limit(One{}, [&](Mass) { return static_cast<Mass>(sampling.top_k); });
+    if (row.has_top_k(vocab_)) narrow_limit(One{}, [&](Mass) { return static_cast<Mass>(sampling.top_k); });
     if (sampling.top_p >= 1) return;
     // With no other filter the total is the survey's, since the bound has already left out some of it.
-    const double whole = is_only_top_p(survey, sampling) ? double{summary.tempered_total} * kUnitMass : 0;
+    const double whole = is_only_top_p(survey, row) ? double{summary.tempered_total} * kUnitMass : 0;
     narrow_limit([](float log_weight) { return mass_of(log_weight); },
                  [&](Mass total) {
                    return Max{}(static_cast<Mass>(
@@ -206,7 +244,7 @@ class Distribution {
 
   // Takes one that was found before.
   __device__ Distribution(const Survey& survey, const LogitRow& row, const RowSummary& summary,
-                          uint32_t limit)
+                          uint32_t limit, Slice slice)
       : logits_(row.is_adjusted() ? survey.adjusted + int64_t{blockIdx.x} * survey.parts() * kPartTokens
                                   : survey.logits.row<float>(blockIdx.x)),
         vocab_(survey.vocab()),
@@ -217,11 +255,12 @@ class Distribution {
     if (thread_id() == 0) shared.num_groups = shared.num_listed = 0;
     __syncthreads();
     for_each_group(survey, summary, [&](int group, float log_weight) {
-      if (depth_of(log_weight) <= limit) shared.groups[atomicAdd(&shared.num_groups, 1)] = group;
+      if (depth_of(log_weight) <= limit && group % slice.count == slice.index)
+        shared.groups[atomicAdd(&shared.num_groups, 1)] = group;
     });
     __syncthreads();
     // Nearly every group is a sign of a flat distribution, whose tokens would not fit.
-    if (shared.num_groups > DistributionShared::kMostListed / 2) return;
+    if (shared.num_groups * slice.count > DistributionShared::kMostListed / 2) return;
     for_each([&](TokenId token, float log_weight) {
       const int place = atomicAdd(&shared.num_listed, 1);
       if (place < DistributionShared::kMostListed) shared.listed[place] = {token, log_weight};
@@ -268,28 +307,20 @@ class Distribution {
     }
   }
 
-  // The kept token with the largest log weight + noise.
-  __device__ TokenId draw(const ops::Sampling& sampling, int length) const {
-    if (is_greedy()) return summary_.best;
-    // Few tokens can beat the best score so far, and noise <= -log(uniform) shows which without the
-    // logarithms.
-    RankKey best = rank_key(sampling.noise(length, summary_.best), summary_.best);
-    for_each([&](TokenId token, float value) {
-      if (sampling.uniform(length, token) > 1.001F * weight_of(value - key_value(best))) return;
-      best = Max{}(best, rank_key(value + sampling.noise(length, token), token));
-    });
-    return key_index(block_reduce(best, Max{}));
+  // The key of the kept token with the largest log weight + noise; 0 if the slice has none.
+  __device__ RankKey draw(const ops::Sampling& sampling, int length) const {
+    if (is_greedy()) return rank_key(0, summary_.best);
+    Race race(sampling, length);
+    for_each([&](TokenId token, float value) { race.offer(token, weight_of(value), [=] { return value; }); });
+    return race.winner();
   }
 
  private:
   __device__ bool is_greedy() const { return summary_.inverse_temperature == 0; }
 
-  __device__ static bool has_top_k(const Survey& survey, const ops::Sampling& sampling) {
-    return sampling.top_k > 0 && sampling.top_k < survey.vocab();
-  }
-
-  __device__ static bool is_only_top_p(const Survey& survey, const ops::Sampling& sampling) {
-    return sampling.top_p < 1 && sampling.min_p <= 0 && !has_top_k(survey, sampling);
+  __device__ static bool is_only_top_p(const Survey& survey, const LogitRow& row) {
+    const ops::Sampling& sampling = row.output->sampling;
+    return sampling.top_p < 1 && sampling.min_p <= 0 && !row.has_top_k(survey.vocab());
   }
 
   template <typename Visit>
@@ -319,11 +350,11 @@ class Distribution {
     uint32_t limit = kDropped - 1;
     if (row.is_greedy()) return limit;
     if (sampling.min_p > 0) limit = min(limit, depth_of(logf(sampling.min_p)));
-    if (has_top_k(survey, sampling)) {
+    if (row.has_top_k(survey.vocab())) {
       limit = depth_reaching([&](auto visit) { for_each_group(survey, summary, visit); }, limit, One{},
                              [&](Mass) { return static_cast<Mass>(sampling.top_k); }, /*slack=*/32);
     }
-    if (is_only_top_p(survey, sampling)) {
+    if (is_only_top_p(survey, row)) {
       const float least = (1 - sampling.top_p) * summary.tempered_total / static_cast<float>(survey.vocab());
       limit = min(limit, depth_of(logf(0.99F * least)));
     }

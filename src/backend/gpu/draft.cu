@@ -151,6 +151,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads) ngram_kernel(const ops::Prop
 
 void begin_draft(const Queue& queue, const ops::BeginDraftArgs& args) {
   for_each_run<1>(queue, 1, args.block.num_tokens, BeginDraft{args});
+  queue.settle();
 }
 
 void propose(const Queue& queue, const ops::ProposeArgs& args) {

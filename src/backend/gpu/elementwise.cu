@@ -1,4 +1,5 @@
 // The ops in which each output element needs a few input elements.
+#include "backend/gpu/activate.cuh"
 #include "backend/gpu/elementwise.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/vectors.cuh"
@@ -15,16 +16,6 @@ struct Embed : ops::EmbedArgs {
       values = load_packed(reinterpret_cast<const Bf16*>(table.data) + row * table.cols + col);
     }
     store_packed(out.row<Bf16>(token) + col, values);
-  }
-};
-
-struct Activate : ops::ActivateArgs {
-  __device__ void operator()(int64_t token, int64_t col) const {
-    Vector values = load_vector(gate.row<Bf16>(token) + col);
-    const Vector ups = load_vector(up.row<Bf16>(token) + col);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] = gated_activation(values[i], ups[i], activation);
-    store_vector(out.row<Bf16>(token) + col, values);
   }
 };
 

@@ -40,9 +40,9 @@ struct Bf16Step {
 static_assert(sizeof(Bf16Step) == kBf16StepBytes);
 
 // An E2M1 number with its sign at bit 15 and its other bits at 8..6 is, read as bfloat16, its own value times
-// 2^-126, the subnormal 0.5 included. So a pair of weights costs a mask, about one shift, and an exact
-// product with the scale. The scale is stored times 2^64, which brings that product among the normal numbers:
-// weights enter the matrix instruction times 2^-62, and the sums are scaled back.
+// 2^-126, the subnormal 0.5 included. So a pair of weights costs a mask, on average one more instruction, and
+// an exact product with the scale. The scale is stored times 2^64, which brings that product among the normal
+// numbers: weights enter the matrix instruction times 2^-62, and the sums are scaled back.
 struct Mxfp4Step {
   static constexpr float kSumScale = 0x1p62F;
   static_assert(kScaleShift == 126 - 62);
@@ -59,16 +59,14 @@ struct Mxfp4Step {
   Words words[kLanes];
   Scales scales[kStripRows];
 
-  // Each half of a word holds one weight of each of the four pairs, with its bits where unpack() finds them.
+  // Where the bits of each pair's first weight lie, its sign first, for unpack() to find them. The second's
+  // lie 16 further on, around the word.
   __device__ void put(int row, int part, uint32_t nibbles, uint8_t scale) {
-    constexpr int kSignBit[] = {15, 12, 14, 13};
-    constexpr int kMagnitudeBit[] = {6, 3, 0, 9};
+    constexpr int kPlaces[4][4] = {{15, 8, 7, 6}, {18, 11, 10, 9}, {21, 14, 13, 12}, {1, 0, 4, 3}};
     uint32_t word = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t nibble = nibbles >> (4 * i) & 15;
-      word |= ((nibble >> 3) << kSignBit[i / 2] | (nibble & 7) << kMagnitudeBit[i / 2]) << (i % 2 * 16);
-    }
+    for (int bit = 0; bit < 32; ++bit)
+      word |= (nibbles >> bit & 1) << (kPlaces[bit / 8][3 - bit % 4] + bit / 4 % 2 * 16) % 32;
     auto stored_scale = static_cast<uint8_t>(scale + kScaleShift);
 #if defined(__HIP__)
     if (converts_fp4()) {  // it takes the nibbles as they are, and its scale brings the 2^-62
@@ -91,24 +89,19 @@ struct Mxfp4Step {
   }
 
   __device__ static Strip unpack(const Fetched& fetched, int strip) {
-    constexpr uint32_t kSigns = 0x80008000U;
-    constexpr uint32_t kMagnitudes = 0x01c001c0U;
     const uint32_t word = fetched.words.of_strip[strip];
 #if defined(__HIP__)
     if (converts_fp4()) return convert_fp4(word, fetched.scales >> (8 * strip) & 0xffU);
 #endif
-    const uint32_t pairs[] = {
-        word & (kSigns | kMagnitudes),
-        word << 3 & (kSigns | kMagnitudes),
-        (word & 0x40074007U) * (2 + 64) & (kSigns | kMagnitudes),  // two shifts whose copies never meet
-        (word << 2 & kSigns) | (word >> 3 & kMagnitudes),
-    };
     // Two strips' scales become exponent fields at once, and the product takes either half for free.
     const uint32_t scales =
         (strip % 2 == 0 ? uint32_t{fetched.scales} << 7 : fetched.scales >> 1) & 0x7f807f80U;
-    Strip weights;
+    constexpr uint32_t kFields = 0x81c081c0U;
+    constexpr uint32_t kThreeShifts = 1 << 3 | 1 << 8 | 1 << 14;  // whose copies never meet
+    Strip weights{word & kFields, (word >> 3 | word << 29) & kFields, (word >> 6 | word << 26) & kFields,
+                  (word & 0x001b001bU) * kThreeShifts & kFields};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) weights.pairs[i] = scale_pair(pairs[i], scales, strip / 2);
+    for (uint32_t& pair : weights.pairs) pair = scale_pair(pair, scales, strip / 2);
     return weights;
   }
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/gpu/choice_outputs.cuh"
 #include "backend/gpu/elementwise.cuh"
 #include "backend/gpu/reduce.cuh"
 
@@ -70,10 +71,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads) group_kernel(const ExpertWor
 }
 
 struct WeightedSum {
-  ExpertWork work;
+  ChoiceOutputs outputs;
+  Matrix out;
 
   __device__ void operator()(int64_t token, int64_t col) const {
-    store_vector(work.args.out.row<Bf16>(token) + col, work.weighted_sum(token, col));
+    store_vector(out.row<Bf16>(token) + col, weighted_sum(outputs, token, col));
   }
 };
 
@@ -96,7 +98,12 @@ ExpertWork group_choices(const Queue& queue, Scratch& scratch, const ops::Expert
   const int openers = std::min(choices, args.weights.count);
   ExpertWork work{args, segment_size, openers + (choices - openers) / segment_size};
   carve(scratch, work, choices, args.weights.width, args.weights.inner);
-  if (args.in.rows == 1) {
+  // Reading so few bytes again from the cache takes less time than a kernel that would spare it.
+  constexpr int64_t kMostUngroupedBytes = int64_t{8} << 20;
+  if (args.in.rows == 1 ||
+      (segment_size == kStripRows && 3 * expert_matrix_bytes(args.weights) * choices <= kMostUngroupedBytes &&
+       choices <= queue.multiprocessors)) {
+    work.max_segments = choices;
     work.segments = nullptr;
   } else {
     // One multiprocessor cannot scatter many places quickly. The count of blocks is a power of two.
@@ -105,8 +112,8 @@ ExpertWork group_choices(const Queue& queue, Scratch& scratch, const ops::Expert
   return work;
 }
 
-void sum_choices(const Queue& queue, const ExpertWork& work) {
-  for_each_run<kVector>(queue, work.args.out.rows, work.args.out.cols, WeightedSum{work});
+void sum_choices(const Queue& queue, const ChoiceOutputs& outputs, const Matrix& out) {
+  for_each_run<kVector>(queue, out.rows, out.cols, WeightedSum{outputs, out});
 }
 
 int64_t experts_scratch_bytes(const ops::WorkLimits& limits) {

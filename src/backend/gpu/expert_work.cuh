@@ -30,7 +30,7 @@ struct ExpertWork {
   ops::ExpertsArgs args;
   int segment_size = 0;
   int max_segments = 0;
-  Segment* segments = nullptr;  // null for a lone token, each of whose choices is a segment
+  Segment* segments = nullptr;  // null if each choice is a segment
   int* num_segments = nullptr;
   int* tokens = nullptr;    // by place
   int* places = nullptr;    // by choice
@@ -50,7 +50,7 @@ struct ExpertWork {
   __device__ const Bf16* input(const Segment& of, int token) const {
     const int place = of.first + min(token, of.count - 1);
     if (kDown) return hidden + int64_t{place} * args.weights.inner;
-    return args.in.row<Bf16>(segments == nullptr ? 0 : tokens[place]);
+    return args.in.row<Bf16>(segments == nullptr ? place / args.top_k : tokens[place]);
   }
 
   template <typename Step, bool kDown, int kStrips>
@@ -76,28 +76,8 @@ struct ExpertWork {
     }
   }
 
-  // Of eight columns of a token's outputs, in the order of its choices.
-  __device__ Vector weighted_sum(int64_t token, int64_t col) const {
-    constexpr int kInFlight = 16;
-    Vector sum{};
-    for (int first = 0; first < args.top_k; first += kInFlight) {
-      ops::ExpertChoice choices[kInFlight];
-      Strip values[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int64_t choice = token * args.top_k + min(first + i, args.top_k - 1);
-        choices[i] = args.choices[choice];
-        values[i] =
-            load_packed(outputs + (segments == nullptr ? choice : places[choice]) * args.weights.width + col);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i < args.top_k && choices[i].expert != ops::kNoExpert) {
-          add_scaled(sum, choices[i].weight, widen(values[i]));
-        }
-      }
-    }
-    return sum;
+  CAUSEWAY_HOST_DEVICE ChoiceOutputs choice_outputs() const {
+    return {args.choices, args.top_k, segments == nullptr ? nullptr : places, outputs, args.weights.width};
   }
 };
 
@@ -111,6 +91,5 @@ __device__ void unpack_step(const typename Step::Fetched& fetched, Tile (&tiles)
 // Queues the grouping, into segments of at most `segment_size`.
 ExpertWork group_choices(const Queue& queue, Scratch& scratch, const ops::ExpertsArgs& args,
                          int segment_size);
-void sum_choices(const Queue& queue, const ExpertWork& work);
 
 }  // namespace causeway::gpu

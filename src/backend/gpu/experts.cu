@@ -203,7 +203,7 @@ void launch_product(const Queue& queue, const ExpertWork& work) {
 }
 
 template <typename Step>
-void launch_all(const Queue& queue, const ops::ExpertsArgs& args) {
+ChoiceOutputs launch_all(const Queue& queue, const ops::ExpertsArgs& args) {
   const ops::ExpertWeights& weights = args.weights;
   const int choices = static_cast<int>(args.in.rows) * args.top_k;
   const bool streams = choices / weights.count < kStripRows;
@@ -213,17 +213,13 @@ void launch_all(const Queue& queue, const ops::ExpertsArgs& args) {
   const ExpertWork work = group_choices(queue, scratch, args, streams ? kStripRows : kStagedTokens);
   launch_product<Step, false>(queue, work);
   launch_product<Step, true>(queue, work);
-  sum_choices(queue, work);
+  return work.choice_outputs();
 }
 
 }  // namespace
 
-void experts(const Queue& queue, const ops::ExpertsArgs& args) {
-  if (args.weights.is_mxfp4()) {
-    launch_all<Mxfp4Step>(queue, args);
-  } else {
-    launch_all<Bf16Step>(queue, args);
-  }
+ChoiceOutputs multiply_experts(const Queue& queue, const ops::ExpertsArgs& args) {
+  return args.weights.is_mxfp4() ? launch_all<Mxfp4Step>(queue, args) : launch_all<Bf16Step>(queue, args);
 }
 
 }  // namespace causeway::gpu

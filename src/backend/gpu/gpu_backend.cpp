@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "backend/gpu/blocks.h"
 #include "backend/gpu/collectives.h"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/resources.h"
@@ -13,6 +14,9 @@
 
 namespace causeway::gpu {
 namespace {
+
+// A step's plan and results are small, and a kernel moves them sooner than a copy engine can be started.
+constexpr int64_t kMostBytesByKernel = int64_t{64} << 10;
 
 DeviceProperties properties_of(int index) {
   DeviceProperties device{};
@@ -110,15 +114,20 @@ class GpuBackend final : public ops::Backend {
 
   void upload(std::byte* to, const void* from, int64_t bytes) override {
     const auto* first = static_cast<const std::byte*>(from);
-    if (staging_.holds(first)) {
+    if (!staging_.holds(first)) {
+      uploader_.upload_bytes(to, first, bytes);
+    } else if (bytes > kMostBytesByKernel) {
       uploader_.send(to, first, bytes);
     } else {
-      uploader_.upload_bytes(to, first, bytes);
+      copy_bytes(queue_, to, first, bytes);
+      queue_.settle();
     }
   }
 
   // Both runtimes finish a copy into memory that is not pinned before they return.
   void download(void* to, const std::byte* from, int64_t bytes) override {
+    auto* first = static_cast<std::byte*>(to);
+    if (bytes <= kMostBytesByKernel && staging_.holds(first)) return copy_bytes(queue_, first, from, bytes);
     check(CAUSEWAY_GPU(MemcpyAsync)(to, from, bytes, CAUSEWAY_GPU(MemcpyDeviceToHost), queue_.stream),
           "downloading");
   }
@@ -138,9 +147,7 @@ class GpuBackend final : public ops::Backend {
   }
 
   DType weight_dtype(DType /*stored*/) const override { return DType::kBf16; }
-  int64_t weight_bytes(const ops::Weight& weight) const override {
-    return weight.rows * weight.cols * size_of(weight.dtype);
-  }
+  int64_t weight_bytes(const ops::Weight& weight) const override { return weight.gpu_bytes(); }
   int64_t expert_bytes(const ops::ExpertWeights& weights) const override {
     return 3 * expert_matrix_bytes(weights) * weights.count;
   }
@@ -176,7 +183,26 @@ class GpuBackend final : public ops::Backend {
   }
 
   void experts(const ops::ExpertsArgs& args) override {
-    if (!tuned_ || !tuned_->experts(queue_, args)) gpu::experts(queue_, args);
+    if (const std::optional<ChoiceOutputs> outputs = multiply_experts(args))
+      sum_choices(queue_, *outputs, args.out);
+  }
+
+  void experts_and_norm(const ops::ExpertsArgs& products, const ops::RmsNormArgs& args) override {
+    if (const std::optional<ChoiceOutputs> outputs = multiply_experts(products)) {
+      const bool is_small = args.in.rows <= 2 * queue_.multiprocessors && args.in.cols <= kWidestSumOfChoices;
+      if (const auto sum = is_small ? collectives_->fuse(args.reduction, args.in) : std::nullopt) {
+        return norm(NormParams(args, *sum, *outputs));
+      }
+      sum_choices(queue_, *outputs, products.out);
+    }
+    rms_norm(args);
+  }
+
+  void gather_and_route(const ops::AllGatherArgs& gather, const ops::RouteArgs& routing,
+                        const ops::ActivateArgs& activation) override {
+    if (routing.logits.rows > 2 * queue_.multiprocessors)
+      return Backend::gather_and_route(gather, routing, activation);
+    gpu::route(queue_, routing, collectives_->fuse_or_run(gather), activation);
   }
 
   void mla(const ops::MlaArgs& args) override {
@@ -192,11 +218,12 @@ class GpuBackend final : public ops::Backend {
   }
 
   void rms_norm(const ops::RmsNormArgs& args) override {
-    gpu::rms_norm(queue_, args, collectives_->prepare(args.reduction, args.in));
+    norm(NormParams(args, collectives_->fuse_or_run(args.reduction, args.in)));
   }
 
   void mix_norm(const ops::MixNormArgs& args) override {
-    gpu::mix_norm(queue_, args, collectives_->prepare(args.reduction, args.addend));
+    norm(NormParams(args, collectives_->fuse_or_run(args.reduction, args.addend)));
+    if (args.bank_running) queue_.settle();
   }
 
   void begin_step(const ops::BeginStepArgs& args) override { gpu::begin_step(queue_, args); }
@@ -228,9 +255,23 @@ class GpuBackend final : public ops::Backend {
   void reduce_scatter(const ops::ReduceScatterArgs& args) override { collectives_->reduce_scatter(args); }
   void all_gather(const ops::AllGatherArgs& args) override { collectives_->all_gather(args); }
   void all_to_all(const ops::AllToAllArgs& args) override { collectives_->all_to_all(args); }
-  void hand_over(const ops::HandOverArgs& args) override { collectives_->hand_over(args); }
+  void hand_over(const ops::HandOverArgs& args) override {
+    collectives_->hand_over(args);
+    queue_.settle();  // it may have brought a bank
+  }
 
  private:
+  // Returns nothing if the weighted sum is done too.
+  std::optional<ChoiceOutputs> multiply_experts(const ops::ExpertsArgs& args) {
+    if (const auto outputs = tuned_ ? tuned_->multiply_experts(queue_, args) : std::nullopt) return outputs;
+    if (tuned_ && tuned_->experts(queue_, args)) return std::nullopt;
+    return gpu::multiply_experts(queue_, args);
+  }
+
+  void norm(const NormParams& params) {
+    if (!tuned_ || !tuned_->norm(queue_, params)) gpu::norm(queue_, params);
+  }
+
   BackendOptions options_;
   ops::DeviceInfo info_;
   OwnedStream stream_;

@@ -38,15 +38,18 @@ constexpr int kPrepareThreads = 512;
 __global__ void __launch_bounds__(kPrepareThreads) prepare_kernel(const PrepareParams params) {
   __shared__ float2 rotations[ops::kMaxGqaHeadDim / 2];
   const ops::GqaArgs& args = params.args;
-  await_inputs();
-  const int index = params.passes.plan_or_take_token();
-  if (index < 0) return;
-  const ops::Token token = args.batch.tokens[index];
-  if (token.is_padding()) return;
+  admit_next_kernel();
+  const int index = static_cast<int>(blockIdx.x) - AttentionPasses::kPlanningBlocks;
+  const ops::Token token = index < 0 ? ops::Token{0, SlotId::kNone, 0} : args.batch.tokens[index];
   const bool is_ring = params.window.blocks > 0;
   // A later token of the same row takes this one's place in the ring.
   const int lapping = index + params.window.capacity();
-  if (is_ring && lapping < args.batch.num_tokens && args.batch.tokens[lapping].slot == token.slot) return;
+  if (token.is_padding() ||
+      (is_ring && lapping < args.batch.num_tokens && args.batch.tokens[lapping].slot == token.slot)) {
+    await_inputs();
+    params.passes.plan_or_take_token();
+    return;
+  }
   const int half = args.head_dim / 2;
   if (thread_id() < half) {
     float sine = 0;
@@ -58,6 +61,7 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_kernel(const PrepareP
 
   Bf16* page = is_ring ? params.window.block_of<Bf16>(token.slot, token.position)
                        : args.cache.page_of<Bf16>(token.slot, token.position);
+  await_inputs();
   for (int head = warp_id(); head < args.heads + 2 * args.kv_heads; head += kPrepareThreads / kLanes) {
     Bf16* from = args.qkv.row<Bf16>(index) + head * args.head_dim;
     const bool is_query = head < args.heads;

@@ -15,13 +15,47 @@ struct TunedAttention {
   void (*launch)(const Queue&, const AttentionParams&) = nullptr;
 };
 
+// What the experts op has before its weighted sum: an output for each choice.
+struct ChoiceOutputs {
+  const ops::ExpertChoice* choices = nullptr;
+  int top_k = 0;
+  const int* places = nullptr;  // each choice's row of `values`; null if that is its own index
+  const Bf16* values = nullptr;
+  int width = 0;
+};
+
+constexpr int kWidestSumOfChoices = 4096;  // in a norm
+
+// mix_norm, and rms_norm as its case with no running sum and no bank.
+struct NormParams {
+  ops::MixNormArgs args;
+  int width;
+  int first_col = 0;      // of those that `out` takes
+  FusedSum sum;           // of the addend
+  ChoiceOutputs outputs;  // if there are any, their weighted sum takes the addend's place
+
+  NormParams(const ops::MixNormArgs& mix, const FusedSum& fused)
+      : args(mix), width(static_cast<int>(mix.out.cols)), sum(fused) {}
+  NormParams(const ops::RmsNormArgs& rms, const FusedSum& fused, const ChoiceOutputs& unsummed = {})
+      : args{.addend = rms.in, .gain = rms.gain, .epsilon = rms.epsilon, .out = rms.out},
+        width(static_cast<int>(rms.in.cols)),
+        first_col(rms.first_col),
+        sum(fused),
+        outputs(unsummed) {}
+
+  bool sums_choices() const { return outputs.values != nullptr; }
+  const char* op() const { return args.running.empty() ? "rms_norm" : "mix_norm"; }
+};
+
 void begin_step(const Queue& queue, const ops::BeginStepArgs& args);
 void embed(const Queue& queue, const ops::EmbedArgs& args);
 void copy(const Queue& queue, const ops::CopyArgs& args);
 void linear(const Queue& queue, const ops::LinearArgs& args);
 void activate(const Queue& queue, const ops::ActivateArgs& args);
-void route(const Queue& queue, const ops::RouteArgs& args);
-void experts(const Queue& queue, const ops::ExpertsArgs& args);
+void route(const Queue& queue, const ops::RouteArgs& args, const FusedGather& gather = {},
+           const ops::ActivateArgs& activation = {});
+ChoiceOutputs multiply_experts(const Queue& queue, const ops::ExpertsArgs& args);
+void sum_choices(const Queue& queue, const ChoiceOutputs& outputs, const Matrix& out);
 void kda(const Queue& queue, const ops::KdaArgs& args);
 void mla(const Queue& queue, const ops::MlaArgs& args);
 void mla_absorb(const Queue& queue, const ops::MlaAbsorbArgs& args);
@@ -39,8 +73,7 @@ void propose_ngram(const Queue& queue, const ops::ProposeNgramArgs& args);
 void add_positions(const Queue& queue, const ops::AddPositionsArgs& args);
 void image_attention(const Queue& queue, const ops::ImageAttentionArgs& args);
 void gelu(const Queue& queue, const ops::GeluArgs& args);
-void rms_norm(const Queue& queue, const ops::RmsNormArgs& args, const FusedSum& sum);
-void mix_norm(const Queue& queue, const ops::MixNormArgs& args, const FusedSum& sum);
+void norm(const Queue& queue, const NormParams& params);
 void add(const Queue& queue, const Matrix& in, const Matrix& addend, const Matrix& out);
 void randomise(const Queue& queue, const Matrix& matrix, uint64_t seed, float deviation);
 

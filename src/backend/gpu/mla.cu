@@ -5,8 +5,8 @@
 
 #include "backend/gpu/attention.cuh"
 #include "backend/gpu/elementwise.cuh"
+#include "backend/gpu/head_products.h"
 #include "backend/gpu/kernels.h"
-#include "backend/gpu/product.h"
 
 namespace causeway::gpu {
 namespace {
@@ -46,14 +46,18 @@ constexpr int kPrepareThreads = 128;
 __global__ void __launch_bounds__(kPrepareThreads) prepare_kernel(const PrepareParams params) {
   const ops::MlaArgs& args = params.args.mla;
   const Matrix& absorbed = params.args.absorbed;
+  const int col = thread_id() * kVector;
   admit_next_kernel();
+  const int index = static_cast<int>(blockIdx.x) - AttentionPasses::kPlanningBlocks;
+  const ops::Token token = index < 0 ? ops::Token{0, SlotId::kNone, 0} : args.batch.tokens[index];
+  const bool is_held = !token.is_padding() && params.args.share.holds(token.position);
+  const int place = params.args.share.held_before(token.position);
+  std::byte* page = is_held ? args.cache.page_of<std::byte>(token.slot, place) : nullptr;
+  const Vector gain = is_held && col < kMlaLatent ? load_vector(args.latent_gain + col) : Vector{};
   await_inputs();
-  const int index = params.passes.plan_or_take_token();
-  if (index < 0) return;
-  const ops::Token token = args.batch.tokens[index];
+  params.passes.plan_or_take_token();
   if (token.is_padding()) return;
 
-  const int col = thread_id() * kVector;
   Vector values = col < kMlaCached ? load_vector(args.latent.row<Bf16>(index) + col) : Vector{};
   constexpr int kSharedVectors = ops::kMlaShared / kVector;
   for (int i = thread_id(); index < absorbed.rows && i < args.heads * kSharedVectors; i += kPrepareThreads) {
@@ -64,14 +68,13 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_kernel(const PrepareP
   }
   const float scale =
       inverse_rms(block_reduce(col < kMlaLatent ? dot(values, values) : 0.0F), kMlaLatent, args.epsilon);
-  if (col >= kMlaCached || !params.args.share.holds(token.position)) return;
-  if (col < kMlaLatent) values = apply_gain(values, scale, load_vector(args.latent_gain + col));
-  const int place = params.args.share.held_before(token.position);
+  if (col >= kMlaCached || !is_held) return;
+  if (col < kMlaLatent) values = apply_gain(values, scale, gain);
   const int element = place % ops::kPageTokens * kMlaCached + col;
   if (args.cache.fp8) {
-    store_fp8(args.cache.page_of<Fp8>(token.slot, place) + element, values);
+    store_fp8(reinterpret_cast<Fp8*>(page) + element, values);
   } else {
-    store_vector(args.cache.page_of<Bf16>(token.slot, place) + element, values);
+    store_vector(reinterpret_cast<Bf16*>(page) + element, values);
   }
 }
 
@@ -81,32 +84,7 @@ void absorb(const Queue& queue, const ops::MlaAbsorbArgs& args, const AttentionP
   queue.launch(prepare_kernel,
                {dim3(AttentionPasses::kPlanningBlocks + mla.batch.num_tokens), kPrepareThreads},
                PrepareParams{args, passes});
-  if (args.absorbed.rows == 0) return;
-  multiply(queue, "mla key_up",
-           {.in = mla.query.slice_rows(0, args.absorbed.rows),
-            .weight = reinterpret_cast<const Bf16*>(mla.key_up.data),
-            .width = kMlaLatent,
-            .depth = kMlaHeadDim,
-            .out = args.absorbed,
-            .out_width = kMlaLatent,
-            .groups = mla.heads,
-            .in_group_stride = kMlaQueryDim,
-            .out_group_stride = kMlaCached});
-}
-
-void apply_values(const Queue& queue, const ops::MlaArgs& args, const Matrix& averages) {
-  if (averages.rows == 0) return;
-  multiply(queue, "mla value_up",
-           {.in = averages,
-            .weight = reinterpret_cast<const Bf16*>(args.value_up.data),
-            .width = kMlaHeadDim,
-            .depth = kMlaLatent,
-            .out = args.out,
-            .out_width = kMlaHeadDim,
-            .gate = args.gate,
-            .groups = args.heads,
-            .in_group_stride = kMlaLatent,
-            .out_group_stride = kMlaHeadDim});
+  if (args.absorbed.rows > 0) absorb_queries(queue, mla, args.absorbed);
 }
 
 struct MergeRanks : ops::MlaMergeArgs {
@@ -142,7 +120,7 @@ void mla_unless_expanded(const Queue& queue, const ops::MlaArgs& args, const ops
   const LatentAttention attention(queue, scratch, leading, args.heads, params, tuned);
   absorb(queue, {args, {}, params.queries}, attention.passes());
   attention.run(args.cache.fp8 ? "mla fp8" : "mla");
-  apply_values(queue, args, params.out);
+  if (params.out.rows > 0) apply_values(queue, args, params.out);
 }
 
 void mla_absorb(const Queue& queue, const ops::MlaAbsorbArgs& args) { absorb(queue, args, {}); }
@@ -155,6 +133,7 @@ void mla_partial(const Queue& queue, const ops::MlaPartialArgs& args, const Tune
   const LatentAttention attention(queue, scratch, args.batch, args.heads, params, tuned);
   queue.launch(prepare_kernel, {dim3(AttentionPasses::kPlanningBlocks), kPrepareThreads},
                PrepareParams{{}, attention.passes()});
+  queue.settle();  // as after absorb_queries, a tuned kernel reads its plan before it waits
   attention.run("mla_partial");
 }
 

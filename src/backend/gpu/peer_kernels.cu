@@ -10,6 +10,7 @@ namespace causeway::gpu {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kBlocks = 32;
 
 // A block takes `share` units of each round, and the grid all of `total` in turn.
 template <typename Visit>
@@ -102,9 +103,8 @@ __global__ void __launch_bounds__(kThreads, 2) exchange_kernel(const ExchangePar
 // Spreads `units` over the blocks, each of which takes from `least` to `most` in a round.
 template <typename Params>
 void launch(const Queue& queue, void (*kernel)(Params), Params params, int64_t units, int least, int most) {
-  params.share = static_cast<int>(std::clamp<int64_t>(ceil_div(units, kPeerBlocks), least, most));
-  queue.launch(kernel, {dim3(std::min<int64_t>(ceil_div(units, params.share), kPeerBlocks)), kThreads},
-               params);
+  params.share = static_cast<int>(std::clamp<int64_t>(ceil_div(units, kBlocks), least, most));
+  queue.launch(kernel, {dim3(std::min<int64_t>(ceil_div(units, params.share), kBlocks)), kThreads}, params);
 }
 
 // Ranks must agree on their units, so these may depend on nothing but the shapes.
@@ -119,7 +119,7 @@ Move summed(const Blocks& from, const Matrix& out) {
 void peer_all_reduce(const Queue& queue, const PeerGroup& group, const Matrix& values) {
   const ReduceParams params{group, summed(whole(values), values), values.dtype, 0};
   const int64_t units = params.move.units();
-  if (units * int64_t{sizeof(Strip)} <= kMostBytesSentWhole || group.ranks == 2) {
+  if (!sums_in_pieces(group, values)) {
     launch(queue, reduce_kernel, params, units, kThreads / group.ranks, kRoundUnits);
   } else {
     launch(queue, reduce_in_pieces_kernel, params, units, kThreads, kRoundUnits * group.ranks);

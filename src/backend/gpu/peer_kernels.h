@@ -14,7 +14,7 @@
 namespace causeway::gpu {
 
 constexpr int kMaxPeers = 8;
-constexpr int kPeerBlocks = 32;
+constexpr int kPeerBlocks = 256;   // of one kernel
 constexpr int kRoundUnits = 1024;  // from one block to one peer
 
 // Above this, sending a whole tensor to every peer takes longer than a second round.
@@ -39,11 +39,25 @@ struct PeerGroup {
   int* missing = nullptr;  // pinned host memory: set to a rank that did not arrive in time
 };
 
-// How a norm finishes a pending sum itself. With neither, there is none.
+// How a norm finishes a pending sum itself. With neither peers nor a stand-in, there is none.
 struct FusedSum {
   PeerGroup peers;
+  bool in_pieces = false;
   Matrix stand_in;
 };
+
+// How a kernel gathers columns itself, with a block for each row of each move. Their units are whole Strips.
+struct FusedGather {
+  int ranks = 0;  // 0 if there is nothing to gather
+  Moves moves;
+  PeerGroup peers;
+  int own = 0;  // without peers, every other block comes from the stand-ins
+  std::array<Blocks, 2> stand_ins;
+};
+
+inline bool sums_in_pieces(const PeerGroup& group, const Matrix& values) {
+  return values.rows * values.cols * size_of(values.dtype) > kMostBytesSentWhole && group.ranks > 2;
+}
 
 void peer_all_reduce(const Queue& queue, const PeerGroup& group, const Matrix& values);
 void peer_reduce_scatter(const Queue& queue, const PeerGroup& group, const Matrix& in, const Matrix& out);

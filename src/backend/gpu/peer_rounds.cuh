@@ -65,4 +65,53 @@ class Rounds {
   uint32_t round_;
 };
 
+// An all-reduce of one bfloat16 unit from each of a block's first `count` threads. For the whole block.
+__device__ inline Strip sum_over_peers(const FusedSum& fused, const Strip& part, int count) {
+  const int ranks = fused.peers.ranks;
+  const int own = thread_id();
+  Rounds rounds(fused.peers);
+  if (!fused.in_pieces) {
+    for (int peer = 0; own < count && peer < ranks; ++peer) rounds.outbox(peer)[own] = part;
+    rounds.meet();
+    return own < count ? rounds.sum(own, DType::kBf16) : Strip{};
+  }
+  const int piece = ceil_div(count, per_lane(ranks));
+  if (own < count) rounds.outbox(own / piece)[own % piece] = part;
+  rounds.meet();
+  if (own < min(piece, count - fused.peers.rank * piece)) {
+    const Strip sum = rounds.sum(own, DType::kBf16);
+    for (int peer = 0; peer < ranks; ++peer) rounds.outbox(peer)[own] = sum;
+  }
+  rounds.meet();
+  return own < count ? rounds.inbox(own / piece)[own % piece] : Strip{};
+}
+
+// Gathers one row of a move, and calls visit(index in the whole row, unit) too. For the whole block.
+template <typename Visit>
+__device__ void gather_row(const FusedGather& fused, const Move& move, const Blocks& stand_in, int64_t row,
+                           Visit visit) {
+  const auto units = static_cast<int>(move.row_units);
+  const auto row_of = [&](const Blocks& blocks, int rank) {
+    return reinterpret_cast<Strip*>(blocks.data + rank * blocks.rank_step + row * blocks.stride);
+  };
+  const auto for_each_unit = [&](auto with) {
+    for (int i = thread_id(); i < units * fused.ranks; i += static_cast<int>(blockDim.x))
+      with(i / units, i % units);
+  };
+  const auto keep = [&](int rank, int index, Strip unit) {
+    row_of(move.to, rank)[index] = unit;
+    visit(rank * units + index, unit);
+  };
+  if (fused.peers.ranks == 0) {
+    for_each_unit([&](int rank, int index) {
+      keep(rank, index, (rank == fused.own ? row_of(move.from, rank) : row_of(stand_in, rank))[index]);
+    });
+    return;
+  }
+  Rounds rounds(fused.peers);
+  for_each_unit([&](int peer, int index) { rounds.outbox(peer)[index] = row_of(move.from, peer)[index]; });
+  rounds.meet();
+  for_each_unit([&](int peer, int index) { keep(peer, index, rounds.inbox(peer)[index]); });
+}
+
 }  // namespace causeway::gpu

@@ -64,6 +64,15 @@ struct Queue {
   bool launch_early = false;
   Scratch scratch{nullptr, 0};  // each op carves its own copy
   ops::KernelLog* log = nullptr;
+  mutable bool is_settling = false;
+  mutable int first_settled_head = 0;  // of KDA's state, through all layers
+
+  // The next kernel starts only once all before it have finished. So it and every later one may read what
+  // those wrote without waiting.
+  void settle() const {
+    is_settling = true;
+    first_settled_head = 0;
+  }
 
   template <typename Params>
   void launch(void (*kernel)(Params), const LaunchShape& shape, Params params) const {
@@ -71,6 +80,8 @@ struct Queue {
   }
 
   void launch_untyped(const void* kernel, const LaunchShape& shape, void* params) const;
+  // For one launch by other means. Returns whether the kernel may start early.
+  bool prepare(const void* kernel, const LaunchShape& shape) const;
   void synchronise() const;
   // Each thread has its own current device, and a back end may pass from one thread to another.
   void select_device() const;

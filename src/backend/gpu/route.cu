@@ -1,7 +1,9 @@
 // route: a block for each token, with no sort and no round for each choice. The k-th largest of 64 groups'
 // best scores is a lower bound for the top k, and few other scores pass it; those that do are ranked by
-// counting.
+// counting. Further blocks gather each token's latent and activate its shared expert, if there are such.
+#include "backend/gpu/activate.cuh"
 #include "backend/gpu/kernels.h"
+#include "backend/gpu/peer_rounds.cuh"
 #include "backend/gpu/reduce.cuh"
 
 namespace causeway::gpu {
@@ -19,14 +21,20 @@ __device__ int count_above(const RankKey* keys, int count, RankKey key) {
   return group_reduce<kGroupThreads>(above);
 }
 
-__global__ void __launch_bounds__(kThreads) route_kernel(const ops::RouteArgs args) {
-  __shared__ float scores[ops::kMaxExperts];
+struct Params {
+  ops::RouteArgs args;
+  FusedGather gather;  // of the latents and the logits
+  Activate activation;
+};
+
+__device__ void route_token(const Params& params, int64_t token) {
+  const ops::RouteArgs& args = params.args;
+  __shared__ __align__(16) float scores[ops::kMaxExperts];
   __shared__ RankKey group_best[kGroups];
   __shared__ RankKey candidates[ops::kMaxExperts];
   __shared__ int chosen[ops::kMaxExpertsPerToken];
   __shared__ RankKey bound;
   __shared__ int num_candidates;
-  const int64_t token = blockIdx.x;
   const int experts = static_cast<int>(args.logits.cols);
   const int group = thread_id() / kGroupThreads;
   const bool leader = thread_id() % kGroupThreads == 0;
@@ -40,11 +48,18 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const ops::RouteArgs ar
   };
   float biases[kExpertsPerThread];
   for_each_expert([&](int i, int expert) { biases[i] = args.bias[expert]; });
-  admit_next_kernel();
+  const bool is_padding = args.batch.tokens[token].is_padding();
   await_inputs();
   float logits[kExpertsPerThread];
-  for_each_expert([&](int i, int expert) { logits[i] = args.logits.row<float>(token)[expert]; });
-  if (args.batch.tokens[token].is_padding()) {
+  if (params.gather.ranks > 0) {
+    gather_row(params.gather, params.gather.moves[1], params.gather.stand_ins[1], token,
+               [&](int index, const Strip& unit) { reinterpret_cast<Strip*>(scores)[index] = unit; });
+    __syncthreads();
+    for_each_expert([&](int i, int expert) { logits[i] = scores[expert]; });
+  } else {
+    for_each_expert([&](int i, int expert) { logits[i] = args.logits.row<float>(token)[expert]; });
+  }
+  if (is_padding) {
     if (thread_id() < args.top_k) choices[thread_id()] = {ops::kNoExpert, 0};
     return;
   }
@@ -88,13 +103,31 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const ops::RouteArgs ar
       expert, args.scale * (args.renormalise ? scores[expert] / (total + 1e-20F) : scores[expert])};
 }
 
+__global__ void __launch_bounds__(kThreads, 2) route_kernel(const Params params) {
+  admit_next_kernel();
+  const auto tokens = static_cast<unsigned>(params.args.logits.rows);
+  if (blockIdx.x < tokens) return route_token(params, blockIdx.x);
+  await_inputs();
+  const int64_t token = blockIdx.x - tokens;
+  // The last threads activate, since the first have most of the gathering.
+  for (int64_t col = (kThreads - 1 - thread_id()) * kVector; col < params.activation.out.cols;
+       col += kThreads * kVector)
+    params.activation(token, col);
+  if (params.gather.ranks > 0)
+    gather_row(params.gather, params.gather.moves[0], params.gather.stand_ins[0], token,
+               [](int, const Strip&) {});
+}
+
 }  // namespace
 
-void route(const Queue& queue, const ops::RouteArgs& args) {
+void route(const Queue& queue, const ops::RouteArgs& args, const FusedGather& gather,
+           const ops::ActivateArgs& activation) {
   ensure(args.logits.cols <= ops::kMaxExperts && args.top_k <= ops::kMaxExpertsPerToken,
          "route: too many experts");
   queue.log->note("route", {args.logits.cols, args.top_k}, args.logits.rows, "bound and rank");
-  queue.launch(route_kernel, {dim3(args.logits.rows), kThreads}, args);
+  const bool has_more = gather.ranks > 0 || !activation.out.empty();
+  queue.launch(route_kernel, {dim3(args.logits.rows * (has_more ? 2 : 1)), kThreads},
+               Params{args, gather, {activation}});
 }
 
 }  // namespace causeway::gpu

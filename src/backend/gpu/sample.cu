@@ -1,4 +1,4 @@
-// sample: the survey, then a block for each output.
+// sample: the survey, then a block for each output, or several if they can share out its draw.
 #include "backend/gpu/distribution.cuh"
 #include "backend/gpu/kernels.h"
 
@@ -17,15 +17,30 @@ __global__ void __launch_bounds__(kDistributionThreads) sample_kernel(const Para
   if (row.output == nullptr) return;
   const ops::Output& output = *row.output;
   ops::OutputResult& result = params.results[blockIdx.x];
+  const bool is_shared =
+      gridDim.y > 1 && row.draws() && !row.is_greedy() && !row.ranks_tokens(survey.vocab());
+  if (blockIdx.y > 0 && !is_shared) return;
   const RowSummary summary = summarise(survey, row);
 
-  TokenId token = ops::kNoToken;
+  RankKey drawn = 0;
   if (summary.is_finite()) {
-    list_top_logprobs(survey, row, summary, result);
-    token =
-        row.draws() ? Distribution(survey, row, summary).draw(output.sampling, row.length) : output.scored;
+    if (blockIdx.y == 0) list_top_logprobs(survey, row, summary, result);
+    if (row.draws()) {
+      drawn = Distribution(survey, row, summary, is_shared ? Slice::of_block() : Slice{})
+                  .draw(output.sampling, row.length);
+    }
   }
   if (thread_id() != 0) return;
+  if (is_shared) {
+    RowTally& tally = survey.tallies[blockIdx.x];
+    atomicMax(&tally.drawn, drawn);
+    __threadfence();
+    if (atomicAdd(&tally.arrivals, 1U) + 1 < gridDim.y) return;
+    __threadfence();
+    drawn = atomicMax(&tally.drawn, drawn);
+  }
+  const TokenId token =
+      !summary.is_finite() ? ops::kNoToken : (row.draws() ? key_index(drawn) : output.scored);
   result.chosen = token == ops::kNoToken ? ops::TokenLogprob{token, 0}
                                          : summary.scored(survey.logits.row<float>(blockIdx.x), token);
   if (!row.draws()) return;
@@ -42,7 +57,7 @@ void sample(const Queue& queue, const ops::SampleArgs& args) {
   Scratch scratch = queue.scratch;
   survey.carve(scratch);
   run_survey(queue, survey);
-  queue.launch(sample_kernel, {dim3(args.logits.rows), kDistributionThreads, sizeof(DistributionShared)},
+  queue.launch(sample_kernel, {survey.sliced_grid(queue), kDistributionThreads, sizeof(DistributionShared)},
                Params{survey, args.results});
 }
 

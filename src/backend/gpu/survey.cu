@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(kThreads) survey_kernel(const Survey survey) {
   if (row.output == nullptr || part_index >= survey.parts()) return;
   const int64_t place = int64_t{row_index} * survey.parts() + part_index;
 
+  if (part_index == 0 && lane_id() == 0) survey.tallies[row_index] = {};
   PartSummary summary{};
   float peak = part.peak();
   summary.raw = {peak, part.sum(peak, 1) + part.taint()};

@@ -2,6 +2,7 @@
 // leaves lets one block finish a row from the few groups of tokens that can matter.
 #pragma once
 
+#include <algorithm>
 #include <numbers>
 
 #include "backend/gpu/queue.h"
@@ -27,6 +28,14 @@ struct alignas(16) PartSummary {
   ExpSum draft;    // of the logits that the row's next token was drafted from
 };
 
+// Where the blocks that share a row join their results. The survey clears it.
+struct RowTally {
+  RankKey drawn;
+  RankKey residual_drawn;
+  unsigned long long residual_mass;
+  unsigned arrivals;
+};
+
 // What a row of logits is for.
 struct LogitRow {
   const ops::Output* output = nullptr;  // null for padding
@@ -41,6 +50,11 @@ struct LogitRow {
     return draws() &&
            (output->mask != ops::kNoMask || output->num_biases > 0 || output->sampling.has_penalties());
   }
+  __device__ bool has_top_k(int vocab) const {
+    return output->sampling.top_k > 0 && output->sampling.top_k < vocab;
+  }
+  // Whether it takes all the row's tokens to tell which are kept.
+  __device__ bool ranks_tokens(int vocab) const { return has_top_k(vocab) || output->sampling.top_p < 1; }
   // Below the least normal float a temperature has no finite inverse.
   __device__ bool is_greedy() const { return output->sampling.temperature < 0x1p-126F; }
 };
@@ -56,6 +70,7 @@ struct Survey {
   float* adjusted = nullptr;  // [rows, parts * kPartTokens], for the rows that have a mask, bias or penalty
   float* group_peaks = nullptr;      // [rows, parts * kPartGroups], of the adjusted logits
   PartSummary* summaries = nullptr;  // [rows, parts]
+  RowTally* tallies = nullptr;       // [rows]
 
   CAUSEWAY_HOST_DEVICE int vocab() const { return static_cast<int>(logits.cols); }
   CAUSEWAY_HOST_DEVICE int parts() const { return ceil_div(vocab(), kPartTokens); }
@@ -64,6 +79,14 @@ struct Survey {
     adjusted = scratch.take<float>(logits.rows * parts() * kPartTokens);
     group_peaks = scratch.take<float>(logits.rows * parts() * kPartGroups);
     summaries = scratch.take<PartSummary>(logits.rows * parts());
+    tallies = scratch.take<RowTally>(logits.rows);
+  }
+
+  // A block for each row, or several where that leaves multiprocessors idle and each has enough tokens.
+  dim3 sliced_grid(const Queue& queue) const {
+    constexpr int kFewestTokens = 4096;
+    const int64_t slices = std::min<int64_t>(queue.multiprocessors / logits.rows, vocab() / kFewestTokens);
+    return dim3(logits.rows, std::max<int64_t>(slices, 1));
   }
 
   // For a whole block, once in a kernel.

@@ -28,9 +28,10 @@
 // load_shared family and load_strip below may use different orders, so one product must not mix them.
 // load_strip's is the order of a plain 16-byte load, which takes weights from memory straight to registers.
 //
-// A kernel may start while the one before it is still running. Every thread calls await_inputs() before it
-// writes anything, returns, or reads anything but weights. That call also lets the next kernel start. A short
-// kernel calls admit_next_kernel() first, so that the next one's weights arrive even sooner.
+// A kernel may start while those before it are still running. Every thread calls await_inputs() before it
+// writes anything, returns, or reads anything but weights and what is settled (see Queue::settle): the batch,
+// the page table, the bank and recurrent state. That call also lets the next kernel start. A short kernel
+// calls admit_next_kernel() first, so that the next one's weights arrive even sooner.
 #pragma once
 
 #if defined(__HIP__)
@@ -85,16 +86,18 @@ __device__ inline void add(Sums& sums, const Sums& addend) {
 }
 
 // Rounds to a row-major matrix whose rows start on 4-byte boundaries.
-__device__ inline void store_sums(Bf16* origin, int stride, const Sums& sums) {
+__device__ inline void store_sums(Bf16* origin, int stride, const Sums& sums, int rows = kTileRows) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
     const uint32_t pair = pack_pair(sums.values[i], sums.values[i + 1]);
     Bf16* first = origin + sum_row(i) * stride + sum_col(i);
+    if (sum_row(i) >= rows) break;
     if (sum_row(1) == sum_row(0)) {  // known when compiling
       *reinterpret_cast<uint32_t*>(first) = pair;
     } else {
       first->bits = static_cast<uint16_t>(pair);
-      origin[sum_row(i + 1) * stride + sum_col(i + 1)].bits = static_cast<uint16_t>(pair >> 16);
+      if (sum_row(i + 1) < rows)
+        origin[sum_row(i + 1) * stride + sum_col(i + 1)].bits = static_cast<uint16_t>(pair >> 16);
     }
   }
 }

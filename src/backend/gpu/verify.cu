@@ -1,4 +1,4 @@
-// verify: the survey; a block for each token to find its distribution; the same again to weigh its residual,
+// verify: the survey; a block for each token to find its distribution; one or more to weigh its residual,
 // which needs the tokens before it; and a thread for each row to take the longest run that passed.
 #include "backend/gpu/distribution.cuh"
 #include "backend/gpu/kernels.h"
@@ -12,8 +12,9 @@ struct Finding {
   uint32_t limit;
   float log_total;           // of the kept weights
   float ratio;               // p(x_k+1) / q(x_k+1); 0 if there is no such draft or no finite p
-  bool passes;               // the block test, for a = k
-  ops::OutputResult result;  // `chosen` is the last token, if a = k
+  float survival;            // w_k
+  bool has_residual;         // otherwise R_k is w_k
+  ops::OutputResult result;  // its top tokens
 };
 
 struct Params {
@@ -54,12 +55,15 @@ __global__ void __launch_bounds__(kDistributionThreads) distribute_kernel(const 
   if (!summary.is_finite()) return;
   list_top_logprobs(survey, row, summary, finding.result);
   const Distribution target(survey, row, summary);
-  Mass total = 0;
-  target.for_each([&](TokenId, float log_weight) { total += mass_of(log_weight); });
-  total = block_reduce(total);
+  float total = summary.tempered_total;
+  if (row.ranks_tokens(survey.vocab()) || row.output->sampling.min_p > 0) {
+    Mass kept = 0;
+    target.for_each([&](TokenId, float log_weight) { kept += mass_of(log_weight); });
+    total = static_cast<float>(block_reduce(kept)) / kUnitMass;
+  }
   if (thread_id() != 0) return;
   finding.limit = target.limit();
-  finding.log_total = logf(static_cast<float>(total) / kUnitMass);
+  finding.log_total = logf(total);
   const Proposal proposal(survey, row, summary);
   if (proposal.token == ops::kNoToken) return;
   finding.ratio =
@@ -78,33 +82,50 @@ __global__ void __launch_bounds__(kDistributionThreads) weigh_residual_kernel(co
   for (int back = row.offset; back > 0 && survival > 0; --back)
     survival = fminf(1, survival * (&finding - back)->ratio);
 
-  float residual = survival;  // R_k
-  TokenId token = ops::kNoToken;
-  if (survival > 0 && summary.is_finite()) {
-    const Distribution target(survey, row, summary, finding.limit);
-    const Proposal proposal(survey, row, summary);
-    RankKey best = 0;
-    if (proposal.token != ops::kNoToken) {
-      Mass total = 0;
-      target.for_each([&](TokenId kept, float log_weight) {
-        const float excess =
-            survival * weight_of(log_weight - finding.log_total) - weight_of(proposal.log_probability(kept));
-        if (!(excess > 0)) return;
-        total += static_cast<Mass>(excess * kUnitMass);
-        // As in Distribution::draw.
-        if (best != 0 && sampling.uniform(row.length, kept) > 1.001F * excess * weight_of(-key_value(best)))
-          return;
-        best = Max{}(best, rank_key(logf(excess) + sampling.noise(row.length, kept), kept));
-      });
-      residual = static_cast<float>(block_reduce(total)) / kUnitMass;
-      best = block_reduce(best, Max{});
-    }
-    token = best != 0 ? key_index(best) : target.draw(sampling, row.length);
+  const bool draws = survival > 0 && summary.is_finite();
+  const Proposal proposal(survey, row, summary);
+  if (blockIdx.y == 0 && thread_id() == 0) {
+    finding.survival = survival;
+    finding.has_residual = draws && proposal.token != ops::kNoToken;
   }
-  if (thread_id() != 0) return;
-  const float uniform = sampling.accept_uniform(row.length - row.offset - 1, row.offset);
-  finding.passes = survival == 1 || (survival > 0 && uniform < residual / (residual + (1 - survival)));
-  finding.result.chosen.token = token;
+  if (!draws || (blockIdx.y > 0 && row.is_greedy())) return;
+
+  RowTally& tally = survey.tallies[blockIdx.x];
+  const Distribution target(survey, row, summary, finding.limit, Slice::of_block());
+  if (proposal.token != ops::kNoToken) {
+    Mass total = 0;
+    Race race(sampling, row.length);
+    target.for_each([&](TokenId kept, float log_weight) {
+      const float excess =
+          survival * weight_of(log_weight - finding.log_total) - weight_of(proposal.log_probability(kept));
+      if (!(excess > 0)) return;
+      total += static_cast<Mass>(excess * kUnitMass);
+      race.offer(kept, excess, [=] { return logf(excess); });
+    });
+    total = block_reduce(total);
+    const RankKey best = race.winner();
+    if (best != 0 && thread_id() == 0) {
+      atomicAdd(&tally.residual_mass, total);
+      atomicMax(&tally.residual_drawn, best);
+    }
+    if (best != 0) return;
+  }
+  // It counts only if no slice has a residual, and then all have come here.
+  const RankKey drawn = target.draw(sampling, row.length);
+  if (thread_id() == 0) atomicMax(&tally.drawn, drawn);
+}
+
+// The block test, for a = k.
+__device__ bool passes(const Finding& finding, const RowTally& tally, float uniform) {
+  const float survival = finding.survival;
+  const float residual =
+      finding.has_residual ? static_cast<float>(tally.residual_mass) / kUnitMass : survival;
+  return survival == 1 || (survival > 0 && uniform < residual / (residual + (1 - survival)));
+}
+
+__device__ TokenId last_token(const RowTally& tally) {
+  const RankKey drawn = tally.residual_drawn != 0 ? tally.residual_drawn : tally.drawn;
+  return drawn == 0 ? ops::kNoToken : key_index(drawn);
 }
 
 constexpr int kEmitThreads = 64;
@@ -123,13 +144,19 @@ __global__ void __launch_bounds__(kEmitThreads) emit_kernel(const Params params)
   const ops::Output& output = survey.outputs[index];
   const int first = row.first_token - survey.batch.num_single_rows;
   int accepted = 0;
-  for (int k = 1; k < row.num_tokens; ++k) accepted = params.findings[first + k].passes ? k : accepted;
+#pragma unroll
+  for (int k = 1; k < ops::kVerifyTokens; ++k) {
+    const int place = first + min(k, row.num_tokens - 1);
+    const bool passed = passes(params.findings[place], survey.tallies[place],
+                               output.sampling.accept_uniform(row.position, k));
+    accepted = passed && k < row.num_tokens ? k : accepted;
+  }
 
   ops::SlotState& state = survey.slots.state(row.slot);
   for (int k = 0;; ++k) {
     const Finding& finding = params.findings[first + k];
-    const TokenId token =
-        k < accepted ? survey.batch.tokens[row.first_token + k + 1].id : finding.result.chosen.token;
+    const TokenId token = k < accepted ? survey.batch.tokens[row.first_token + k + 1].id
+                                       : last_token(survey.tallies[first + k]);
     ops::OutputResult& result = params.results[index * ops::kVerifyTokens + k];
     result.chosen = {token, 0};
     if (token != ops::kNoToken) {
@@ -167,9 +194,10 @@ void verify(const Queue& queue, const ops::VerifyArgs& args) {
   Scratch scratch = queue.scratch;
   params.findings = carve(scratch, params.survey);
   run_survey(queue, params.survey);
-  const LaunchShape each_token{dim3(args.logits.rows), kDistributionThreads, sizeof(DistributionShared)};
-  queue.launch(distribute_kernel, each_token, params);
-  queue.launch(weigh_residual_kernel, each_token, params);
+  queue.launch(distribute_kernel, {dim3(args.logits.rows), kDistributionThreads, sizeof(DistributionShared)},
+               params);
+  queue.launch(weigh_residual_kernel,
+               {params.survey.sliced_grid(queue), kDistributionThreads, sizeof(DistributionShared)}, params);
   queue.launch(emit_kernel, {dim3(blocks_for(args.batch.num_verify_rows, kEmitThreads)), kEmitThreads},
                params);
 }

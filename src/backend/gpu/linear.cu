@@ -7,8 +7,6 @@
 //
 // Numerics: float32 sums in a fixed order, which differs between the kernels.
 // Tried:    for `stream` on an H200, one block to a multiprocessor with up to 64 rows lost 8 to 40%.
-#include "backend/gpu/product.h"
-
 #include <algorithm>
 
 #include "backend/gpu/kernels.h"
@@ -21,23 +19,28 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kLanes;
 constexpr int kResidentBlocks = 2;
 
-__device__ const Bf16* input_row(const Product& product, int token) {
-  return product.in.row<Bf16>(token) + static_cast<int>(blockIdx.z) * product.in_group_stride;
-}
+struct Product {
+  Matrix in;
+  const Bf16* weight;
+  int width;
+  int depth;
+  Matrix out;
+  int out_width;  // precise_out takes the rest
+  Matrix precise_out;
+};
 
-__device__ const Bf16* weight_row(const Product& product, int row) {
-  return product.weight + (int64_t{blockIdx.z} * product.width + row) * product.depth;
+__device__ const Bf16* input_row(const Product& product, int token) { return product.in.row<Bf16>(token); }
+__device__ const Bf16* weight_row(const Product& product, int64_t row) {
+  return product.weight + row * product.depth;
 }
 
 __device__ void store_result(const Product& product, int token, int row, float sum) {
   if (token >= product.in.rows || row >= product.width) return;
-  if (row >= product.out_width) {
+  if (row < product.out_width) {
+    product.out.row<Bf16>(token)[row] = narrow(sum);
+  } else {
     product.precise_out.row<float>(token)[row - product.out_width] = sum;
-    return;
   }
-  const int col = static_cast<int>(blockIdx.z) * product.out_group_stride + row;
-  if (!product.gate.empty()) sum *= sigmoid(to_float(product.gate.row<Bf16>(token)[col]));
-  product.out.row<Bf16>(token)[col] = narrow(sum);
 }
 
 constexpr int kMostStreamedTokens = 64;
@@ -129,7 +132,7 @@ template <int kTokens>
 void launch_stream(const Queue& queue, const Product& product) {
   // Equal blocks in whole waves. Their rows need not fill their tiles.
   constexpr int kMostRows = 2 * kTileRows;
-  const int64_t rows = int64_t{product.width} * product.groups * ceil_div(product.in.rows, kTokens);
+  const int64_t rows = int64_t{product.width} * ceil_div(product.in.rows, kTokens);
   const int64_t blocks = round_up(ceil_div(rows, kMostRows), queue.multiprocessors * kResidentBlocks);
   const auto block_rows = static_cast<int>(std::max<int64_t>(ceil_div(rows, blocks), kStripRows));
   constexpr int kStrips = kTokens / kStripRows;
@@ -137,8 +140,7 @@ void launch_stream(const Queue& queue, const Product& product) {
   constexpr int64_t kPrefetchedBytes = int64_t{24} << 20;
   const auto prefetched = static_cast<int>(
       std::min<int64_t>(product.depth, kPrefetchedBytes / (rows * int64_t{sizeof(Bf16)}) / 64 * 64));
-  const dim3 grid(blocks_for(product.width, block_rows), blocks_for(product.in.rows, kTokens),
-                  product.groups);
+  const dim3 grid(blocks_for(product.width, block_rows), blocks_for(product.in.rows, kTokens));
   queue.launch(block_rows <= kTileRows ? stream_kernel<1, kStrips> : stream_kernel<2, kStrips>,
                {grid, kThreads}, StreamParams{product, block_rows, prefetched});
 }
@@ -187,11 +189,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) tiled_kernel(const 
                       stage.weights + warp_row * kBlockStride + depth, kBlockStride);
     }
   });
-  if (product.gate.empty() && first_token + kBlockSide <= product.in.rows &&
-      first_row + kBlockSide <= product.out_width) {
+  if (first_token + kBlockSide <= product.in.rows && first_row + kBlockSide <= product.out_width) {
     const auto stride = static_cast<int>(product.out.stride);
-    Bf16* origin = product.out.row<Bf16>(first_token + warp_token) +
-                   static_cast<int>(blockIdx.z) * product.out_group_stride + first_row + warp_row;
+    Bf16* origin = product.out.row<Bf16>(first_token + warp_token) + first_row + warp_row;
 #pragma unroll
     for (int t = 0; t < kWarpTokens / kTileRows; ++t) {
 #pragma unroll
@@ -207,12 +207,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) tiled_kernel(const 
 
 }  // namespace
 
-void multiply(const Queue& queue, const char* op, const Product& product) {
+void linear(const Queue& queue, const ops::LinearArgs& args) {
+  const Product product{.in = args.in,
+                        .weight = reinterpret_cast<const Bf16*>(args.weight.data),
+                        .width = static_cast<int>(args.weight.rows),
+                        .depth = static_cast<int>(args.weight.cols),
+                        .out = args.out,
+                        .out_width = args.out.empty() ? 0 : static_cast<int>(args.out.cols),
+                        .precise_out = args.precise_out};
   const int64_t tokens = product.in.rows;
   const bool streams = tokens <= kMostStreamedTokens || product.width <= kTileRows;
-  queue.log->note(op, {product.width, product.depth}, tokens, streams ? "stream" : "tiled");
+  queue.log->note("linear", {product.width, product.depth}, tokens, streams ? "stream" : "tiled");
   if (!streams) {
-    const dim3 grid(blocks_for(tokens, kBlockSide), blocks_for(product.width, kBlockSide), product.groups);
+    const dim3 grid(blocks_for(tokens, kBlockSide), blocks_for(product.width, kBlockSide));
     queue.launch(tiled_kernel, {grid, kThreads, kCopyStages * sizeof(TiledStage)}, product);
   } else if (tokens <= kStripRows || product.width <= kTileRows) {
     launch_stream<kStripRows>(queue, product);
@@ -221,17 +228,6 @@ void multiply(const Queue& queue, const char* op, const Product& product) {
   } else {
     launch_stream<32>(queue, product);
   }
-}
-
-void linear(const Queue& queue, const ops::LinearArgs& args) {
-  multiply(queue, "linear",
-           {.in = args.in,
-            .weight = reinterpret_cast<const Bf16*>(args.weight.data),
-            .width = static_cast<int>(args.weight.rows),
-            .depth = static_cast<int>(args.weight.cols),
-            .out = args.out,
-            .out_width = args.out.empty() ? 0 : static_cast<int>(args.out.cols),
-            .precise_out = args.precise_out});
 }
 
 }  // namespace causeway::gpu

@@ -1,4 +1,4 @@
-#include "check/speculation_trial.h"
+#include "speculation_trial.h"
 
 #include <memory>
 #include <vector>

@@ -1,0 +1,133 @@
+// A step's choices, grouped by expert into segments of at most a strip, in one block's shared memory. Every
+// block gets the same segments with their choices in rising order.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/gpu/reduce.cuh"
+#include "ops/layers.h"
+
+namespace causeway::gpu::hopper {
+
+template <int kThreads>
+class SegmentTable {
+ public:
+  static constexpr int kMostChoices = 5120;
+  static constexpr int kMostSegments = 1424;
+
+  class Entry {
+   public:
+    Entry() = default;
+    __device__ Entry(int expert, int first, int count) : bits_(expert << 20 | first << 4 | count) {}
+
+    __device__ int expert() const { return bits_ >> 20; }
+    __device__ int first() const { return bits_ >> 4 & 0xffff; }
+    __device__ int count() const { return bits_ & 0xf; }
+
+   private:
+    int bits_;
+  };
+
+  struct Workspace {
+    int runs[ops::kMaxExperts];  // a count of choices, and later their first place in the high half
+    uint16_t unordered[kMostChoices];
+
+    __device__ void clear() {
+      for (int expert = thread_id(); expert < ops::kMaxExperts; expert += kThreads) runs[expert] = 0;
+      __syncthreads();
+    }
+  };
+
+  // Each expert's first choice opens a segment, and so may every eighth after it.
+  static bool holds(int choices, int experts) {
+    const int openers = std::min(choices, experts);
+    return choices <= kMostChoices && openers + (choices - openers) / kStripRows <= kMostSegments;
+  }
+
+  // At its end, which need not be allocated.
+  static size_t unused_bytes(int choices) { return (kMostChoices - choices) * sizeof(uint16_t); }
+
+  // For the whole block, with a clear workspace.
+  __device__ void build(const ops::ExpertsArgs& args, Workspace& workspace) {
+    if (args.in.rows > 1) {
+      sort(args, workspace);
+    } else if (thread_id() < args.top_k) {
+      const int expert = args.choices[thread_id()].expert;
+      entries_[thread_id()] = {max(expert, 0), thread_id(), 1};
+      choices_[thread_id()] = thread_id();
+      if (thread_id() == 0) size_ = expert == ops::kNoExpert ? 0 : args.top_k;
+    }
+    __syncthreads();
+  }
+
+  __device__ int size() const { return size_; }
+  __device__ Entry operator[](int index) const { return entries_[index]; }
+  __device__ int choice(Entry segment, int index) const { return choices_[segment.first() + index]; }
+
+ private:
+  static constexpr int kThreadChoices = ceil_div(kMostChoices, kThreads);
+  static constexpr int kThreadExperts = ceil_div(ops::kMaxExperts, kThreads);
+
+  __device__ void sort(const ops::ExpertsArgs& args, Workspace& workspace) {
+    const int choices = static_cast<int>(args.in.rows) * args.top_k;
+    int experts[kThreadChoices];
+    int arrivals[kThreadChoices];
+    const auto for_each_own = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kThreadChoices && i * kThreads < choices; ++i) {
+        if (experts[i] != ops::kNoExpert) visit(i, i * kThreads + thread_id(), workspace.runs[experts[i]]);
+      }
+    };
+#pragma unroll
+    for (int i = 0; i < kThreadChoices; ++i) {
+      const int choice = i * kThreads + thread_id();
+      experts[i] = choice < choices ? args.choices[choice].expert : ops::kNoExpert;
+    }
+    for_each_own([&](int i, int, int& run) { arrivals[i] = atomicAdd(&run, 1); });
+    __syncthreads();
+    lay_out(workspace);
+    __syncthreads();
+    for_each_own(
+        [&](int i, int choice, int run) { workspace.unordered[(run >> 16) + arrivals[i]] = choice; });
+    __syncthreads();
+    // The order of arrival differs between blocks and between runs, so it must decide nothing.
+    for_each_own([&](int, int choice, int run) {
+      const uint16_t* others = workspace.unordered + (run >> 16);
+      int place = run >> 16;
+#pragma unroll 2
+      for (int other = 0; other < (run & 0xffff); ++other) place += others[other] < choice ? 1 : 0;
+      choices_[place] = choice;
+    });
+  }
+
+  // Makes the segments.
+  __device__ void lay_out(Workspace& workspace) {
+    const int first_expert = thread_id() * kThreadExperts;
+    int counts[kThreadExperts];
+    int own = 0;  // segments in the high half, choices in the low
+#pragma unroll
+    for (int i = 0; i < kThreadExperts; ++i) {
+      counts[i] = first_expert + i < ops::kMaxExperts ? workspace.runs[first_expert + i] : 0;
+      own += ceil_div(counts[i], kStripRows) << 16 | counts[i];
+    }
+    const Scan<int> scan = block_scan(own);
+    if (thread_id() == 0) size_ = scan.total >> 16;
+    int segment = scan.before >> 16;
+    int place = scan.before & 0xffff;
+#pragma unroll
+    for (int i = 0; i < kThreadExperts; ++i) {
+      if (counts[i] == 0) continue;
+      workspace.runs[first_expert + i] = place << 16 | counts[i];
+#pragma unroll 1
+      for (int done = 0; done < counts[i]; done += kStripRows)
+        entries_[segment++] = {first_expert + i, place + done, min(counts[i] - done, kStripRows)};
+      place += counts[i];
+    }
+  }
+
+  int size_;
+  Entry entries_[kMostSegments];
+  uint16_t choices_[kMostChoices];  // by place
+};
+
+}  // namespace causeway::gpu::hopper

@@ -1,0 +1,214 @@
+// linear for up to 16 tokens, where the floor is reading the weights once.
+// Layout:   a block has up to 64 of the weight's rows, or for a narrow matrix a cluster of two has them, and
+//           halves the depth. Warps take turns along it. Each has one buffer, which it refills itself, so
+//           they never meet until the end. The buffers are first filled before the wait for the input.
+// Numerics: float32 sums in a fixed order.
+// Tried:    on an H200, blocks small enough for two products to overlap take 29 us for 90 MB, against 20:
+//           some multiprocessors get two blocks of one product, and finish last. Prefetching into L2 lost 3%
+//           of a step, and starting the next kernel earlier or later gained nothing.
+#include <algorithm>
+
+#include "backend/cuda/cluster_launch.h"
+#include "backend/cuda/hopper.cuh"
+#include "backend/cuda/hopper_kernels.h"
+#include "backend/cuda/tensor_map.h"
+#include "backend/gpu/vectors.cuh"
+
+namespace causeway::gpu::hopper {
+namespace {
+
+constexpr int kMostTiles = 4;
+constexpr int kMostRows = kMostTiles * kTileRows;
+constexpr int kMostWarps = 16;
+constexpr int kTurnBoxes = 2;
+constexpr int kTurnDepth = kTurnBoxes * kBoxCols;
+constexpr int kTurnSteps = kTurnDepth / kTileDepth;
+constexpr int kMostWholeDepth = 1536;    // of a narrow matrix
+constexpr int kBufferBytes = 170 << 10;  // which leaves room for the small kernel before this one
+constexpr int kRowBytes = kBoxCols * sizeof(Bf16);
+
+struct Params {
+  CUtensorMap weights;
+  ops::LinearArgs args;
+  int rows;   // of a block, a multiple of 8
+  int parts;  // of the depth, 1 or 2
+
+  CAUSEWAY_HOST_DEVICE int buffer_bytes() const { return kTurnBoxes * rows * kRowBytes; }
+  __device__ int sum_stride() const { return rows + 4; }
+};
+
+// The warps' buffers follow, which in the end hold their sums, and then the sums of a cluster's other block.
+struct alignas(1024) Barriers {
+  Barrier filled[kMostWarps];
+  Barrier posted;
+};
+
+template <int kStrips>
+class Block {
+ public:
+  __device__ explicit Block(const Params& params)
+      : params_(params),
+        barriers_(aligned_shared<Barriers>()),
+        warps_(static_cast<int>(blockDim.x / kLanes)),
+        part_(static_cast<int>(blockIdx.x) & (params.parts - 1)),
+        first_row_(static_cast<int>(blockIdx.x >> (params.parts - 1)) * params.rows),
+        tokens_(static_cast<int>(params.args.in.rows)) {
+    const int turns = ceil_div(static_cast<int>(params.args.weight.cols), kTurnDepth);
+    turn_ = (turns * part_ >> (params.parts - 1)) + uniform(warp_id());
+    end_ = turns * (part_ + 1) >> (params.parts - 1);
+  }
+
+  __device__ void run() {
+    start();
+    await_inputs();
+    Sums sums[kMostTiles][kStrips] = {};
+#pragma unroll 1
+    for (int phase = 0; turn_ < end_; ++phase) {
+      multiply_turn(sums, phase);
+      turn_ += warps_;
+      fence_shared_for_async();
+      __syncwarp();
+      if (turn_ < end_ && lane_id() == 0) copy_turn();
+    }
+    for_each_sum(sums, [&](int row, int token, float sum) {
+      if (row < params_.rows && token < tokens_) sums_of(warp_id())[token * params_.sum_stride() + row] = sum;
+    });
+    __syncthreads();
+    add_up();
+  }
+
+ private:
+  __device__ std::byte* buffer(int warp) const {
+    return reinterpret_cast<std::byte*>(&barriers_ + 1) + warp * params_.buffer_bytes();
+  }
+  __device__ float* sums_of(int warp) const { return reinterpret_cast<float*>(buffer(warp)); }
+
+  __device__ void start() const {
+    if (lane_id() == 0) {
+      barriers_.filled[warp_id()].init(1);
+      if (warp_id() == 0) barriers_.posted.init(1);
+      Barrier::publish();
+      if (warp_id() == 0) barriers_.posted.arrive_expecting(tokens_ * params_.rows * sizeof(float));
+      if (turn_ < end_) copy_turn();
+    }
+    __syncwarp();
+    if (params_.parts > 1) synchronise_cluster();
+  }
+
+  __device__ void copy_turn() const {
+    Barrier& filled = barriers_.filled[warp_id()];
+    filled.arrive_expecting(params_.buffer_bytes());
+#pragma unroll
+    for (int box = 0; box < kTurnBoxes; ++box) {
+      stream_box(buffer(warp_id()) + box * params_.rows * kRowBytes, &params_.weights, first_row_,
+                 turn_ * kTurnDepth + box * kBoxCols, filled);
+    }
+  }
+
+  // A lane takes two neighbouring runs of each box, which spreads a strip's rows over the banks. A last
+  // tile that has only one strip repeats it.
+  __device__ void multiply_turn(Sums (&sums)[kMostTiles][kStrips], int phase) const {
+    const auto run_of = [](int step) { return 2 * strip_part() + step % 2; };
+    Strip inputs[kTurnSteps][kStrips];
+#pragma unroll
+    for (int i = 0; i < kTurnSteps * kStrips; ++i) {
+      const int step = i / kStrips;
+      const int token = i % kStrips * kStripRows + strip_row();
+      const int col = turn_ * kTurnDepth + step / 2 * kBoxCols + run_of(step) * kVector;
+      const bool is_present = token < tokens_ && col < params_.args.in.cols;
+      inputs[step][i % kStrips] = is_present ? load_packed(params_.args.in.row<Bf16>(token) + col) : Strip{};
+    }
+    barriers_.filled[warp_id()].wait(phase);
+#pragma unroll
+    for (int t = 0; t < kMostTiles; ++t) {
+      if (t * kTileRows >= params_.rows) break;
+      const int second = t * kTileRows + kStripRows < params_.rows ? kStripRows * kBoxCols : 0;
+#pragma unroll
+      for (int step = 0; step < kTurnSteps; ++step) {
+        auto& box =
+            *reinterpret_cast<Box<kMostRows>*>(buffer(warp_id()) + step / 2 * params_.rows * kRowBytes);
+        const Bf16* own = box.run(strip_row(), run_of(step)) + t * kTileRows * kBoxCols;
+        const Tile tile{{load_packed(own), load_packed(own + second)}};
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) multiply_add(sums[t][s], tile, inputs[step][s]);
+      }
+    }
+  }
+
+  __device__ void add_up() const {
+    const ops::LinearArgs& args = params_.args;
+    const auto rounded = static_cast<int>(args.out.empty() ? 0 : args.out.cols);
+    for (int token = warp_id(); token < tokens_; token += warps_) {
+      for (int row = lane_id(); row < params_.rows; row += kLanes) {
+        float sum = 0;
+#pragma unroll
+        for (int warp = 0; warp < kMostWarps; ++warp)
+          sum += warp < warps_ ? sums_of(warp)[token * params_.sum_stride() + row] : 0;
+        float* others = sums_of(warps_) + token * params_.rows + row;
+        if (part_ > 0) {
+          post_to_block(0, others, sum, barriers_.posted);
+          continue;
+        }
+        if (params_.parts > 1) {
+          barriers_.posted.wait(0);
+          sum += *others;
+        }
+        const int col = first_row_ + row;
+        if (col < rounded) {
+          args.out.row<Bf16>(token)[col] = narrow(sum);
+        } else if (col < args.weight.rows) {
+          args.precise_out.row<float>(token)[col - rounded] = sum;
+        }
+      }
+    }
+  }
+
+  const Params& params_;
+  Barriers& barriers_;
+  int warps_;
+  int part_;
+  int first_row_;
+  int tokens_;
+  int turn_;  // this warp's
+  int end_;
+};
+
+// A small kernel may share its multiprocessor's registers.
+template <int kStrips>
+__global__ void __maxnreg__(kStrips == 1 ? 64 : 96)
+    streamed_linear_kernel(const __grid_constant__ Params params) {
+  Block<kStrips>(params).run();
+}
+
+}  // namespace
+
+bool try_streamed_linear(const Queue& queue, const ops::LinearArgs& args) {
+  const ops::Weight& weight = args.weight;
+  const int64_t tokens = args.in.rows;
+  if (tokens > 2 * kStripRows) return false;
+  queue.log->note("linear", {weight.rows, weight.cols}, tokens, "hopper stream");
+  const auto rows_with = [&](int parts) {
+    const int clusters = queue.multiprocessors / parts;
+    const int64_t waves = ceil_div(weight.rows, clusters * kMostRows);
+    return static_cast<int>(round_up(ceil_div(weight.rows, clusters * waves), 8));
+  };
+  // Few rows would make small buffers, and read as much of the input as of the weights.
+  const int parts = rows_with(1) <= kTileRows && weight.cols > kMostWholeDepth ? 2 : 1;
+  const int rows = rows_with(parts);
+  const Params params{map_boxes({weight.data, weight.dtype, weight.rows, weight.cols, weight.cols}, rows),
+                      args, rows, parts};
+  const auto warps = static_cast<int>(std::min<int64_t>(
+      {kBufferBytes / params.buffer_bytes(), tokens <= kStripRows ? kMostWarps : kMostWarps * 3 / 4,
+       ceil_div(weight.cols, kTurnDepth * parts)}));
+  size_t shared_bytes =
+      sizeof(Barriers) + warps * params.buffer_bytes() + (parts - 1) * tokens * rows * sizeof(float);
+  // Unless the product is tiny, a block claims enough to have its multiprocessor to itself.
+  constexpr int64_t kMostTinyWeights = int64_t{2} << 20;
+  if (weight.rows * weight.cols > kMostTinyWeights)
+    shared_bytes = std::max(shared_bytes, queue.shared_bytes_limit / 2 + 1024);
+  launch_clusters(queue, tokens <= kStripRows ? streamed_linear_kernel<1> : streamed_linear_kernel<2>,
+                  {dim3(ceil_div(weight.rows, rows) * parts), warps * kLanes, shared_bytes}, parts, params);
+  return true;
+}
+
+}  // namespace causeway::gpu::hopper
