@@ -1,10 +1,10 @@
 // One task of MLA's absorbed attention: up to 64 queries against a run of pages. It takes the place of the
-// portable attention kernel, and shares its plan and its merge. Layout:   four warpgroups form a line. One
-// copies pages, widening FP8 on the way. One takes scores and their
-//           softmax. Two sum the values, half of the columns each, since all 512 would not fit one's
-//           registers.
-// Floor:    memory for single rows: a page's products take little over half as long as its bytes take to
-// arrive. Numerics: as the portable kernel's.
+// portable attention kernel, and shares its plan and its merge.
+// Layout:   four warpgroups form a line. One copies pages, widening FP8 on the way. One takes scores and
+//           their softmax. Two sum the values, half of the columns each, since all 512 would not fit
+//           one's registers.
+// Floor:    memory for single rows: a page's products take little over half as long as its bytes do.
+// Numerics: as the portable kernel's.
 #include "backend/cuda/hopper_kernels.h"
 #include "backend/cuda/softmax.cuh"
 #include "backend/gpu/attention.cuh"

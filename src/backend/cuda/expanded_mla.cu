@@ -1,9 +1,9 @@
 // MLA for a long row in its expanded form, which takes 3.4 times fewer operations for each query and key than
-// the absorbed one, once each head's keys and values have been made from the cache. Layout:   the context is
-// expanded a slab at a time, so the workspace does not grow with it; the softmax's state is
-//           carried between slabs. A block has 128 queries of one head, so any head count runs unpadded. One
-//           warp copies keys and values. Two warpgroups take turns: one multiplies while the other takes
-//           exponentials.
+// the absorbed one, once each head's keys and values have been made from the cache.
+// Layout:   the context is expanded a slab at a time, so the workspace does not grow with it; the softmax's
+//           state is carried between slabs. A block has 128 queries of one head, so any head count runs
+//           unpadded. One warp copies keys and values. Two warpgroups take turns: one multiplies while the
+//           other takes exponentials.
 // Floor:    arithmetic.
 // Numerics: keys, values and probabilities are rounded to bfloat16; scores and sums are float32.
 #include "backend/cuda/hopper_kernels.h"

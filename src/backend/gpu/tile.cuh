@@ -12,9 +12,10 @@
 //                                  from shared memory; the last reads a [32, kStripRows] matrix
 //   shuffle_xor, pack_pair         pack_pair rounds two floats to bfloat16
 //   fast_exp2, fast_inverse        one instruction each, right to a few bits; subnormals count as 0
-//   per_lane(value)                the value, kept with all that follows from it out of AMD's scalar
-//   registers scale_pair(pair, scales, half) a bfloat16 pair times one half of `scales`, where the products
-//   are exact load_weights(pointer)          a load of constant data that will not be wanted again
+//   per_lane(value)                the value, kept with all that follows from it out of AMD's
+//                                  scalar registers
+//   scale_pair(pair, scales, half) a bfloat16 pair times one half of `scales`, where that is exact
+//   load_weights(pointer)          a load of constant data that will not be wanted again
 //   prefetch(pointer)              a hint to bring a line into the cache
 //   prefetch_span(pointer, bytes)  the same for many lines, in multiples of 16 bytes
 //   copy_to_shared, await_copies   16 bytes, or zeros if not `present`, perhaps in the background
