@@ -7,5 +7,6 @@ set_sanitizer_options() {
   export ASAN_OPTIONS="$common check_initialization_order=1"
   export LSAN_OPTIONS="suppressions='$PWD/tests/support/leaks.supp' print_suppressions=0"
   export UBSAN_OPTIONS="$common print_stacktrace=1"
-  export TSAN_OPTIONS="$common second_deadlock_stack=1"
+  # A rank that has lost another exits on purpose without joining. In any other case std::thread would abort.
+  export TSAN_OPTIONS="$common second_deadlock_stack=1 report_thread_leaks=0"
 }

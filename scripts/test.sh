@@ -17,9 +17,12 @@ export CAUSEWAY_SANITIZE
 if [[ $CAUSEWAY_SANITIZE == thread ]]; then export PMIX_MCA_gds=hash; fi
 scripts/environment.sh pytest
 
+patience=1200
+if [[ -n $CAUSEWAY_SANITIZE ]]; then patience=7200; fi
+
 status=0
 GTEST_OUTPUT=xml:$reports/ .env/toolchain/bin/ctest --test-dir "$build" --output-on-failure \
-  --no-tests=error --timeout 1200 || status=1
+  --no-tests=error --timeout "$patience" || status=1
 CAUSEWAY_BIN=${CAUSEWAY_BIN:-$build/causeway} PYTHONNOUSERSITE=1 \
   .env/pytest/bin/python -m pytest --junitxml "$reports/pytest.xml" || status=1
 for report in "$reports"/sanitizer.*; do
