@@ -76,7 +76,7 @@ TEST_P(Constraints, HoldForGreedyAndSampledRequestsAndLeaveOthersAlone) {
 TEST_P(Constraints, OneThatThrowsFailsOnlyItsOwnRequest) {
   Engine engine(kTinyFolder, options());
   const Golden golden("p5");
-  const auto throwing = [&](auto thrown) {
+  const auto throwing = [&](const auto& thrown) {
     return constrained(golden.request(), [thrown](int32_t place, TokenId) {
       if (place == 3) throw thrown;
       return true;
