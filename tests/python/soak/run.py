@@ -1,16 +1,29 @@
 """One soak, from the server's start to its comparison with an idle one."""
 
 import contextlib
+import json
 import random
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
-from serving import FP32, IS_EXACT, K3_MINI, K3_MINI_DRAFT, TEST_DEVICE, Server, cpu_seconds, wait_until
+from serving import (
+    FP32,
+    IS_EXACT,
+    K3_MINI,
+    K3_MINI_DRAFT,
+    TEST_DEVICE,
+    Server,
+    copy_checkpoint,
+    cpu_seconds,
+    wait_until,
+)
 
 from soak.client import Client, Json, Leaving
 from soak.replies import Replies
@@ -52,18 +65,32 @@ class Settings:
     clients: int = 12
     variety: int = 400
     exact: bool = IS_EXACT  # float32, on the CPU
+    routed: bool = False  # keeps the choice of experts in bfloat16 too
     flags: Sequence[str] = ()  # more for the busy server
 
     def device_flags(self) -> tuple[object, ...]:
         return FP32 if self.exact else ("--device", TEST_DEVICE)
 
 
-def start_busy_server(settings: Settings) -> Server:
+def with_every_expert_chosen(folder: Path) -> Path:
+    """k3-mini as a continuous function of its activations.
+
+    In bfloat16 the batch decides near-ties in routing, and one of its four experts can move a score by 1. No
+    limit could tell that from a fault.
+    """
+    model = copy_checkpoint(K3_MINI, folder)
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["num_experts_per_token"] = config["text_config"]["num_experts"]
+    (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def start_busy_server(model: Path, settings: Settings) -> Server:
     """Its cache holds four of its eight sequences, at three token pages each."""
     page_bytes, state_pages = CACHE_SHAPES[settings.ranks, settings.exact]
     cache_bytes = page_bytes * 4 * (state_pages + 3)
     return Server(
-        K3_MINI,
+        model,
         *settings.device_flags(),
         *("--tensor-parallel-size", settings.ranks, "--async-scheduling"),
         *("--draft", K3_MINI_DRAFT, "--draft-tokens", 3, "--draft-window", 64),
@@ -73,11 +100,11 @@ def start_busy_server(settings: Settings) -> Server:
     )
 
 
-def start_idle_server(settings: Settings) -> Server:
+def start_idle_server(model: Path, settings: Settings) -> Server:
     """With no draft and no cache of prefixes. A sum over other ranks would round otherwise in float32."""
     ranks = settings.ranks if settings.exact else 1
     flags = ("--tensor-parallel-size", ranks, "--no-enable-prefix-caching", "--max-model-len", 1024)
-    return Server(K3_MINI, *settings.device_flags(), *flags, "--max-num-seqs", 1)
+    return Server(model, *settings.device_flags(), *flags, "--max-num-seqs", 1)
 
 
 class Load:
@@ -192,12 +219,19 @@ def stress(server: Server, settings: Settings) -> tuple[Replies, Json]:
 
 def soak(settings: Settings) -> Json:
     """What was done and measured. Wrong replies are listed in it; any other fault is an AssertionError."""
-    with start_busy_server(settings) as server:
+    if settings.exact or settings.routed:
+        return soak_model(K3_MINI, settings)
+    with tempfile.TemporaryDirectory() as folder:
+        return soak_model(with_every_expert_chosen(Path(folder)), settings)
+
+
+def soak_model(model: Path, settings: Settings) -> Json:
+    with start_busy_server(model, settings) as server:
         try:
             replies, report = stress(server, settings)
         except BaseException:
             print(*server.log().splitlines()[-30:], sep="\n", file=sys.stderr)
             raise
-    with start_idle_server(settings) as idle, contextlib.closing(Client(idle.url)) as client:
+    with start_idle_server(model, settings) as idle, contextlib.closing(Client(idle.url)) as client:
         comparison = replies.compare_exactly(client) if settings.exact else replies.compare_by_scores(client)
     return report | {"compared": asdict(comparison)}
