@@ -194,26 +194,32 @@ def fla_launch(kernel: Callable[..., Any], case: Case, **options: Any) -> Launch
 
 
 def fla_recurrent(case: Case) -> Variants:
-    from fla.modules.causal_conv1d import causal_conv1d_update
+    from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
     from fla.ops.kda import fused_recurrent_kda
 
     def whole() -> Launch:
         # q, k and v go through one call as rows of their own, which spares FLA two kernels.
-        rows, width = 3 * case.tokens, HEADS * HEAD_DIM
-        inputs, history, taps = normal(rows, width), normal(rows, width, KDA_TAPS), weight(width, KDA_TAPS)
+        rows, length, width = 3 * case.rows[0], case.rows[1], HEADS * HEAD_DIM
+        inputs, history = normal(rows, length, width), normal(rows, width, KDA_TAPS)
+        taps = weight(width, KDA_TAPS)
         gate, gain = normal(*case.rows, HEADS, HEAD_DIM), normal(HEAD_DIM)
 
         def kernel(**operands: Any) -> tuple[torch.Tensor, torch.Tensor]:
-            convolved, _ = causal_conv1d_update(inputs, history, weight=taps, activation="silu")
+            if length == 1:
+                convolved, _ = causal_conv1d_update(inputs[:, 0], history, weight=taps, activation="silu")
+            else:
+                convolved, _ = causal_conv1d(inputs, taps, initial_state=history, activation="silu")
             operands |= dict(zip("qkv", convolved.view(3, *gate.shape), strict=True))
             out, state = fused_recurrent_kda(**operands)
             return rms_norm_gated(out, gate, gain, None, activation="sigmoid"), state
 
         return fla_launch(kernel, case, initial_state=kda_state(case))
 
-    alone: Variants = {"": lambda: fla_launch(fused_recurrent_kda, case, initial_state=kda_state(case))}
-    return alone | ({"with convolution and norm": whole} if case.kind == "decode" else {})
+    return {
+        "": lambda: fla_launch(fused_recurrent_kda, case, initial_state=kda_state(case)),
+        "with convolution and norm": whole,
+    }
 
 
 def fla_chunk(case: Case) -> Variants:
