@@ -97,16 +97,24 @@ TEST(Http, NamesEachRequestOrRepeatsTheClientsName) {
   EXPECT_THAT(client.read_response(), HasSubstr("X-Request-Id: req_"));
 }
 
+// The engine's requests 0 and 1.
+struct OpenRequests {
+  Client streamed;
+  Client whole;
+
+  explicit OpenRequests(TestServer& server) : streamed(server), whole(server) {
+    streamed.post("/v1/completions", kStream);
+    streamed.read_through("\r\n\r\n");
+    whole.post("/v1/completions", R"({"prompt": [1]})");
+    server.engine.request(1);
+  }
+};
+
 TEST(Draining, FailsHealthAndNewRequestsAndLetsOpenOnesFinish) {
   TestServer server({.shutdown_timeout = 1h});
   Client idle(server);
   idle.get("/health");
-  Client streamed(server);
-  streamed.post("/v1/completions", kStream);
-  streamed.read_through("\r\n\r\n");
-  Client whole(server);
-  whole.post("/v1/completions", R"({"prompt": [1]})");
-  server.engine.request(1);
+  auto [streamed, whole] = OpenRequests(server);
   server.http.stop();
   EXPECT_EQ(idle.read_until_closed(), "");
 
@@ -128,12 +136,7 @@ TEST(Draining, FailsHealthAndNewRequestsAndLetsOpenOnesFinish) {
 TEST(Draining, EndsOpenRequestsWithAnErrorAtTheTimeoutOrASecondStop) {
   for (const bool stops_twice : {false, true}) {
     TestServer server({.shutdown_timeout = stops_twice ? 1h : 1ms});
-    Client streamed(server);
-    streamed.post("/v1/completions", kStream);
-    streamed.read_through("\r\n\r\n");
-    Client whole(server);
-    whole.post("/v1/completions", R"({"prompt": [1]})");
-    server.engine.request(1);
+    auto [streamed, whole] = OpenRequests(server);
     server.http.stop();
     if (stops_twice) server.http.stop();
     EXPECT_THAT(streamed.read_event(), HasSubstr(R"({"error":{"message":"the server is shutting down")"));
