@@ -22,7 +22,7 @@ constexpr size_t kUsualEvents = 2048;
 class Probe final : public ProbeBackend {
  public:
   Probe(ops::Backend& real, int32_t slots, int32_t vocab, bool times_ops)
-      : real_(real), slots_(slots), drafts_(real.allocate(slots * int64_t{sizeof(ops::Draft)})) {
+      : ProbeBackend(real), slots_(slots), drafts_(real.allocate(slots * int64_t{sizeof(ops::Draft)})) {
     std::vector<ops::Draft> drafts(slots, {.count = ops::kMaxDraftTokens});
     for (int32_t slot = 0; slot < slots; ++slot) {
       for (int32_t index = 0; index < ops::kMaxDraftTokens; ++index) {
@@ -35,9 +35,9 @@ class Probe final : public ProbeBackend {
   }
 
   void start_timing(int32_t context) override {
-    while (events_.size() < kUsualEvents) events_.push_back(real_.create_event());
+    while (events_.size() < kUsualEvents) events_.push_back(real().create_event());
     for (int fill = 0; ballast_ && fill < kBallastFills; ++fill)
-      real_.fill_bytes(ballast_.get(), 0, kBallastBytes);
+      real().fill_bytes(ballast_.get(), 0, kBallastBytes);
     position_ = context;
     calls_.clear();
     is_timing_ = true;
@@ -62,11 +62,11 @@ class Probe final : public ProbeBackend {
     return times;
   }
 
-  const ops::KernelLog& real_kernel_log() const override { return real_.kernel_log(); }
+  const ops::KernelLog& real_kernel_log() const override { return real().kernel_log(); }
 
   void begin_step(const ops::BeginStepArgs& args) override {
     if (is_timing_) note("", {});
-    real_.begin_step(args);
+    real().begin_step(args);
     if (!is_timing_) return;
     context_ = context_of(args, position_);
     note("begin_step", {});
@@ -81,37 +81,37 @@ class Probe final : public ProbeBackend {
   }
 
   void linear(const ops::LinearArgs& args) override {
-    real_.linear(args);
+    real().linear(args);
     if (is_timing_)
-      note(fmt::format("linear {}x{}", args.weight.rows, args.weight.cols), work_of(args, real_));
+      note(fmt::format("linear {}x{}", args.weight.rows, args.weight.cols), work_of(args, real()));
   }
   void embed(const ops::EmbedArgs& args) override {
-    real_.embed(args);
+    real().embed(args);
     if (is_timing_) note("embed", moving({args.out}));
   }
   void rms_norm(const ops::RmsNormArgs& args) override {
-    real_.rms_norm(args);
+    real().rms_norm(args);
     if (is_timing_) note("rms_norm", moving({args.in, args.reduction.stand_in, args.out}));
   }
   void mix_norm(const ops::MixNormArgs& args) override {
-    real_.mix_norm(args);
+    real().mix_norm(args);
     if (is_timing_) note("mix_norm", work_of(args));
   }
   void activate(const ops::ActivateArgs& args) override {
-    real_.activate(args);
+    real().activate(args);
     if (is_timing_) note("activate", moving({args.gate, args.up, args.out}));
   }
   void route(const ops::RouteArgs& args) override {
-    real_.route(args);
+    real().route(args);
     if (is_timing_) note("route", moving({args.logits}));
   }
   void experts(const ops::ExpertsArgs& args) override {
-    real_.experts(args);
-    if (is_timing_) note("experts", work_of(args, real_));
+    real().experts(args);
+    if (is_timing_) note("experts", work_of(args, real()));
   }
   void gather_and_route(const ops::AllGatherArgs& gather, const ops::RouteArgs& routing,
                         const ops::ActivateArgs& activation) override {
-    real_.gather_and_route(gather, routing, activation);
+    real().gather_and_route(gather, routing, activation);
     if (is_timing_) {
       note("route",
            moving({gather.transfers[0].out, gather.transfers[0].stand_in, gather.transfers[1].stand_in,
@@ -119,115 +119,70 @@ class Probe final : public ProbeBackend {
     }
   }
   void experts_and_norm(const ops::ExpertsArgs& products, const ops::RmsNormArgs& norm) override {
-    real_.experts_and_norm(products, norm);
-    if (is_timing_) note("experts", work_of(products, real_));
+    real().experts_and_norm(products, norm);
+    if (is_timing_) note("experts", work_of(products, real()));
+  }
+  void gather_and_norm(const ops::AllGatherArgs& gather, const ops::RmsNormArgs& norm) override {
+    real().gather_and_norm(gather, norm);
+    if (is_timing_) note("rms_norm", moving({norm.in, norm.out, gather.transfers[1].out}));
   }
   void kda(const ops::KdaArgs& args) override {
-    real_.kda(args);
+    real().kda(args);
     if (is_timing_) note("kda", work_of(args, context_));
   }
   void mla(const ops::MlaArgs& args) override {
-    real_.mla(args);
-    if (is_timing_) note("mla", work_of(args, context_, real_));
+    real().mla(args);
+    if (is_timing_) note("mla", work_of(args, context_, real()));
   }
   void gqa(const ops::GqaArgs& args) override {
-    real_.gqa(args);
-    if (is_timing_) note("gqa", work_of(args, context_, real_));
+    real().gqa(args);
+    if (is_timing_) note("gqa", work_of(args, context_, real()));
   }
   void gather_outputs(const ops::GatherOutputsArgs& args) override {
-    real_.gather_outputs(args);
+    real().gather_outputs(args);
     if (is_timing_) note("gather_outputs", moving({args.out, args.out}));
   }
   void sample(const ops::SampleArgs& args) override {
-    real_.sample(args);
+    real().sample(args);
     if (is_timing_) note("sample", moving({args.logits}));
   }
   void copy(const ops::CopyArgs& args) override {
-    real_.copy(args);
+    real().copy(args);
     if (is_timing_) note("copy", moving({args.from, args.to}));
   }
   void verify(const ops::VerifyArgs& args) override {
-    real_.verify(args);
+    real().verify(args);
     if (is_timing_) note("verify", moving({args.logits}));
   }
   void kda_commit(const ops::KdaCommitArgs& args) override {
-    real_.kda_commit(args);
+    real().kda_commit(args);
     if (is_timing_) note("kda_commit", work_of(args));
   }
   void begin_draft(const ops::BeginDraftArgs& args) override {
-    real_.begin_draft(args);
+    real().begin_draft(args);
     if (is_timing_) note("begin_draft", {});
   }
   void window_attention(const ops::WindowAttentionArgs& args) override {
-    real_.window_attention(args);
+    real().window_attention(args);
     if (is_timing_) note("window_attention", work_of(args, context_));
   }
-  void propose(const ops::ProposeArgs& args) override {
-    real_.propose(args);
-    if (is_timing_) note("propose", moving({args.base, args.bias, args.base}));
+  void propose_and_embed(const ops::ProposeArgs& proposal, const ops::EmbedArgs& embedding) override {
+    real().propose_and_embed(proposal, embedding);
+    if (is_timing_) note("propose", moving({proposal.base, proposal.bias, proposal.base}));
   }
   void all_reduce(const ops::AllReduceArgs& args) override {
-    real_.all_reduce(args);
+    real().all_reduce(args);
     if (is_timing_) note("all_reduce", moving({args.values, args.stand_in, args.values}));
   }
   void reduce_scatter(const ops::ReduceScatterArgs& args) override {
-    real_.reduce_scatter(args);
+    real().reduce_scatter(args);
     if (is_timing_) note("reduce_scatter", moving({args.out, args.stand_in, args.out}));
   }
   void all_gather(const ops::AllGatherArgs& args) override {
-    real_.all_gather(args);
+    real().all_gather(args);
     if (is_timing_)
       note("all_gather", moving({args.transfers[0].out, args.transfers[0].stand_in, args.transfers[1].out,
                                  args.transfers[1].stand_in}));
-  }
-
-  // No case uses these ops.
-  void mla_absorb(const ops::MlaAbsorbArgs& args) override { real_.mla_absorb(args); }
-  void mla_partial(const ops::MlaPartialArgs& args) override { real_.mla_partial(args); }
-  void mla_merge(const ops::MlaMergeArgs& args) override { real_.mla_merge(args); }
-  void all_to_all(const ops::AllToAllArgs& args) override { real_.all_to_all(args); }
-  void hand_over(const ops::HandOverArgs& args) override { real_.hand_over(args); }
-  void add_positions(const ops::AddPositionsArgs& args) override { real_.add_positions(args); }
-  void image_attention(const ops::ImageAttentionArgs& args) override { real_.image_attention(args); }
-  void gelu(const ops::GeluArgs& args) override { real_.gelu(args); }
-
-  void connect(const ops::Place& place, ops::Peers* peers) override { real_.connect(place, peers); }
-  std::unique_ptr<ops::Event> create_event() override { return real_.create_event(); }
-  const ops::DeviceInfo& info() const override { return real_.info(); }
-  int64_t free_bytes() const override { return real_.free_bytes(); }
-  ops::Buffer allocate(int64_t bytes) override { return real_.allocate(bytes); }
-  ops::Buffer allocate_staging(int64_t bytes) override { return real_.allocate_staging(bytes); }
-  int64_t allocation_count() const override { return real_.allocation_count(); }
-  int64_t scratch_bytes(const ops::WorkLimits& limits) const override { return real_.scratch_bytes(limits); }
-  void reserve_scratch(const ops::WorkLimits& limits) override { real_.reserve_scratch(limits); }
-  void upload(std::byte* to, const void* from, int64_t bytes) override { real_.upload(to, from, bytes); }
-  void download(void* to, const std::byte* from, int64_t bytes) override { real_.download(to, from, bytes); }
-  void fill_bytes(std::byte* to, uint8_t value, int64_t bytes) override {
-    real_.fill_bytes(to, value, bytes);
-  }
-  std::unique_ptr<ops::Graph> capture(std::function<void()> run) override {
-    return real_.capture(std::move(run));
-  }
-  DType weight_dtype(DType stored) const override { return real_.weight_dtype(stored); }
-  int64_t weight_bytes(const ops::Weight& weight) const override { return real_.weight_bytes(weight); }
-  int64_t expert_bytes(const ops::ExpertWeights& weights) const override {
-    return real_.expert_bytes(weights);
-  }
-  void write_weight(const ops::Weight& weight, int64_t first_row, const HostMatrix& rows) override {
-    real_.write_weight(weight, first_row, rows);
-  }
-  void write_expert(const ops::ExpertWeights& weights, int32_t index,
-                    const ops::StoredExpert& expert) override {
-    real_.write_expert(weights, index, expert);
-  }
-  void randomise_weight(const ops::Weight& weight, uint64_t seed, float deviation) override {
-    real_.randomise_weight(weight, seed, deviation);
-  }
-  void randomise_experts(const ops::ExpertWeights& weights, uint64_t seed) override {
-    real_.randomise_experts(weights, seed);
-  }
-  void randomise(const Matrix& matrix, uint64_t seed, float deviation) override {
-    real_.randomise(matrix, seed, deviation);
   }
 
  private:
@@ -239,12 +194,11 @@ class Probe final : public ProbeBackend {
 
   void note(std::string name, const OpWork& work) {
     if (calls_.empty() && !name.empty()) return;
-    if (events_.size() == calls_.size()) events_.push_back(real_.create_event());
+    if (events_.size() == calls_.size()) events_.push_back(real().create_event());
     events_[calls_.size()]->record();
     calls_.push_back({std::move(name), work});
   }
 
-  ops::Backend& real_;
   int32_t slots_;
   ops::Buffer drafts_;
   ops::Buffer ballast_;

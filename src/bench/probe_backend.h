@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/backend.h"
+#include "ops/forwarding_backend.h"
 
 namespace causeway::bench {
 
@@ -18,8 +18,10 @@ struct OpTime {
   double floor_ms = 0;  // on an H200: the longer of its bytes' time and its operations'
 };
 
-class ProbeBackend : public ops::Backend {
+class ProbeBackend : public ops::ForwardingBackend {
  public:
+  using ForwardingBackend::ForwardingBackend;
+
   // Starts timing each op that is not replayed from a graph. Rows that the device places have `context`.
   virtual void start_timing(int32_t context) = 0;
   // Waits for the device. The op that is furthest from its floor comes first.

@@ -18,7 +18,8 @@ struct RmsNormShape {
   int32_t width = 0;
   bool reduces = false;  // with a stand-in, as below
   int32_t first_col = 0;
-  int32_t dropped_cols = 0;  // at the end
+  int32_t dropped_cols = 0;   // at the end
+  int32_t gathered_from = 0;  // so many ranks, beside a latent: the call is gather_and_norm
 };
 Call rms_norm_call(Rig& rig, const RmsNormShape& shape);
 
@@ -224,6 +225,7 @@ struct ProposeShape {
   int32_t index = 0;
   int32_t width = 96;
   int32_t rank = 32;
+  bool embeds = false;  // the call is propose_and_embed
 };
 Call propose_call(Rig& rig, const ProposeShape& shape);
 

@@ -228,7 +228,8 @@ std::string begin_draft_label(const BeginDraftShape& shape) {
 }
 
 std::string propose_label(const ProposeShape& shape) {
-  return fmt::format("v{}_r{}_d{}_index{}", shape.vocab, shape.drafters.size(), shape.width, shape.index);
+  return fmt::format("v{}_r{}_d{}_index{}{}", shape.vocab, shape.drafters.size(), shape.width, shape.index,
+                     shape.embeds ? "_embedded" : "");
 }
 
 std::string ngram_label(const std::vector<TextShape>& shapes) { return fmt::format("r{}", shapes.size()); }
@@ -295,7 +296,16 @@ Call propose_call(Rig& rig, const ProposeShape& shape) {
     rig.memory().allow_writes(args.slots.draft_logits_of(drafters.list[row].slot, shape.index), row_bytes);
     if (shape.drafters[row].temperature > 0) work.bytes += static_cast<double>(row_bytes);
   }
-  return {[=](ops::Backend& backend) { backend.propose(args); },
+  WeightInput table;
+  if (shape.embeds) {
+    table = rig.weight("markov table", shape.vocab, shape.rank, {});
+    rig.memory().allow_writes(args.markov);
+  }
+  const ops::EmbedArgs embedding{.batch = args.previous, .table = table.device, .out = args.markov};
+  return {[=](ops::Backend& backend) {
+            if (shape.embeds) return backend.propose_and_embed(args, embedding);
+            backend.propose(args);
+          },
           [=](Verdict& verdict) {
             Drafters want = drafters;
             std::vector<ops::Token> drawn = previous;
@@ -307,6 +317,11 @@ Call propose_call(Rig& rig, const ProposeShape& shape) {
             }
             compare_records(verdict, "slot states", args.slots.states, want.states);
             compare_records(verdict, "previous", args.previous.tokens, drawn);
+            if (!shape.embeds) return;
+            Values embedded(count, shape.rank);
+            for (int32_t row = 0; row < count; ++row)
+              std::ranges::copy((*table.host)[drawn[row].id], embedded[row].begin());
+            verdict.compare("embedded", embedding.out, embedded, kExact);
           },
           work};
 }
@@ -321,6 +336,8 @@ void add_draft_cases(std::vector<Case>& cases) {
   for (int32_t index = 0; index < ops::kMaxDraftTokens; ++index) propose({1003, crowd(13), index});
   for (const int32_t drafters : {1, 65, 130}) propose({203, crowd(drafters), 2});
   propose({7, crowd(13), 1});
+  for (const int32_t vocab : {1003, 8192, 8193}) propose({vocab, crowd(13), 2, 96, 160, true});
+  propose({100, crowd(8), 0, 96, 32, true}, "", kCheap | kReplayed);
   propose({100, crowd(8), 1}, "", kCheap);
   propose({20011, crowd(13), 3}, "", kReplayed);
   propose({163840, crowd(2), 6, 7168, 256}, "", kDense | kReal);

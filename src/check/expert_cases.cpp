@@ -225,6 +225,13 @@ void add_expert_cases(std::vector<Case>& cases) {
       experts(
           {.tokens = tokens, .experts = 4, .top_k = 2, .width = 160, .inner = 96, .input_exponent = exponent},
           exponent < 0 ? "large_scales" : "small_scales");
+      experts({.tokens = tokens,
+               .experts = 4,
+               .top_k = 2,
+               .width = 3584,
+               .inner = 192,
+               .input_exponent = exponent},
+              exponent < 0 ? "large_scales" : "small_scales", kGpuOnly);
     }
   }
 
@@ -239,6 +246,8 @@ void add_expert_cases(std::vector<Case>& cases) {
   for (const int32_t tokens : {1, 9, 65}) experts({tokens, 3, 2, 3584, 384}, "", kDense | kReal);
   for (const int32_t tokens : {2, 33}) experts({tokens, 4, 3, 3584, 192});
   experts({5, 3, 2, 3584, 768}, "", kGpuOnly);
+  // Experts with one or two tokens among others with more.
+  experts({20, 40, 4, 3584, 384}, "", kGpuOnly | kReplayed);
   // Far more tasks than multiprocessors, and an expert that every token chooses.
   experts({130, 72, 4, 3584, 192, kMxfp4, kSitu, true, true}, "", kGpuOnly | kReplayed);
   for (const int32_t tokens : {1, 9, 65}) {

@@ -92,7 +92,7 @@ Call gqa_call(Rig& rig, const GqaShape& shape) {
   const RotaryOperands rotary(rig, shape, rig.device().cache_dtype);
   std::vector<Pass> passes;
   for (const Step& step : steps) {
-    ops::GqaArgs args{.cache = cache.device()};
+    ops::GqaArgs args{{}, cache.device()};
     const Input qkv = rotary.fill(rig, step, shape.heads, args);
     passes.push_back({step, qkv, args});
   }

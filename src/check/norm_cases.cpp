@@ -6,6 +6,7 @@
 
 #include "check/calls.h"
 #include "check/case_list.h"
+#include "check/gather_operands.h"
 #include "check/reference.h"
 #include "check/tolerance.h"
 
@@ -82,7 +83,8 @@ void verify_mix_norm(Verdict& verdict, const ops::MixNormArgs& args, const MixNo
 }
 
 std::string rms_norm_label(const RmsNormShape& shape) {
-  return fmt::format("t{}_d{}{}", shape.tokens, shape.width, shape.reduces ? "_reduced" : "");
+  return fmt::format("t{}_d{}{}{}", shape.tokens, shape.width, shape.reduces ? "_reduced" : "",
+                     shape.gathered_from > 0 ? "_gathered" : "");
 }
 
 std::string mix_norm_label(const MixNormShape& shape) {
@@ -91,9 +93,33 @@ std::string mix_norm_label(const MixNormShape& shape) {
                      shape.reduces ? "_reduced" : "");
 }
 
+Call gather_and_norm_call(Rig& rig, const RmsNormShape& shape) {
+  const int32_t ranks = shape.gathered_from;
+  rig.backend().connect({{.tensor = ranks}, ranks - 1}, nullptr);
+  rig.reserve(
+      {.tokens = shape.tokens,
+       .collective_bytes = int64_t{shape.tokens} * (shape.width + ops::kMlaCached) * size_of(DType::kF32)});
+  const Input in = rig.input("in", shape.tokens, shape.width, {.edit = sized_by_row});
+  const Input latent = rig.input("latent", shape.tokens, ops::kMlaCached);
+  const VectorInput gain = rig.vector("gain", shape.width, 1, 0.3);
+  const ops::AllGatherArgs gather{.transfers = {gathered_from_parts(rig, "in", in, ranks),
+                                                gathered_from_parts(rig, "latent", latent, ranks)}};
+  const ops::RmsNormArgs args{.in = gather.transfers[0].out,
+                              .gain = gain.device,
+                              .epsilon = kEpsilon,
+                              .out = rig.output("out", shape.tokens, shape.width)};
+  return {[=](ops::Backend& backend) { backend.gather_and_norm(gather, args); },
+          [=](Verdict& verdict) {
+            verdict.compare("latent", gather.transfers[1].out, *latent.host, kExact);
+            verdict.compare("out", args.out, reference::rms_norm(*in.host, *gain.host, kEpsilon),
+                            stored_tolerance(args.out.dtype));
+          }};
+}
+
 }  // namespace
 
 Call rms_norm_call(Rig& rig, const RmsNormShape& shape) {
+  if (shape.gathered_from > 0) return gather_and_norm_call(rig, shape);
   reserve(rig, shape);
   const Input in = rig.input("in", shape.tokens, shape.width, {.edit = sized_by_row});
   const VectorInput gain = rig.vector("gain", shape.width, 1, 0.3);
@@ -165,6 +191,11 @@ void add_norm_cases(std::vector<Case>& cases) {
   rms_norm({3, 96, true}, "", kCheap | kReplayed);
   for (const int32_t tokens : {2, 300}) rms_norm({tokens, 3584, true, 1344, 1792}, "part");
   rms_norm({3, 160, false, 128}, "part", kCheap);
+  for (const int32_t tokens : {1, 17, 140, 300}) {
+    rms_norm({.tokens = tokens, .width = 1536, .gathered_from = 8}, "",
+             tokens == 17 ? kCheap | kReal | kReplayed : CaseOptions{});
+  }
+  for (const int32_t width : {96, 7168}) rms_norm({.tokens = 3, .width = width, .gathered_from = 2});
 
   const CaseAdder<MixNormShape> mix_norm{cases, "mix_norm", mix_norm_call, mix_norm_label};
   for (const int32_t tokens : kTokenCounts) mix_norm({tokens, 224, 3});

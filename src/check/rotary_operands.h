@@ -33,8 +33,7 @@ struct RotaryOperands {
   }
 
   // Draws a step's input for `heads` query heads, and gives `args` all but its memory.
-  template <typename Args>
-  Input fill(Rig& rig, const Step& step, int32_t heads, Args& args) const {
+  Input fill(Rig& rig, const Step& step, int32_t heads, ops::RotaryAttention& args) const {
     // Where gains restore their size, the inputs are small enough for epsilon to count.
     const int64_t dim = layer.head_dim;
     const Input qkv = rig.input("qkv", step.batch.num_tokens, (heads + 2 * layer.kv_heads) * dim,

@@ -7,6 +7,7 @@
 
 #include "check/calls.h"
 #include "check/case_list.h"
+#include "check/gather_operands.h"
 #include "check/reference.h"
 #include "check/tolerance.h"
 
@@ -76,28 +77,14 @@ std::string route_label(const RouteShape& shape) {
 
 constexpr int32_t kRankLatent = 448;
 
-// The last rank's part of `whole`, and a stand-in that is NaN there.
-ops::Transfer split(Rig& rig, const std::string& name, const Input& whole, int32_t ranks) {
-  const Matrix& like = whole.device;
-  const int64_t own = like.cols / ranks;
-  const auto with = [&](const Edit& edit) { return Fill{.dtype = like.dtype, .edit = edit}; };
-  const Input in = rig.input("own " + name, like.rows, own, with([&](int64_t row, int64_t col, double) {
-                               return (*whole.host)[row][like.cols - own + col];
-                             }));
-  const Input others =
-      rig.input("others' " + name, like.rows, like.cols, with([&](int64_t row, int64_t col, double) {
-                  return col < like.cols - own ? (*whole.host)[row][col] : std::nan("");
-                }));
-  return {in.device, rig.output("gathered " + name, like.rows, like.cols, like.dtype), others.device};
-}
-
 // Puts the other two ops around a call of route.
 Call fused(Rig& rig, const RouteShape& shape, ops::RouteArgs args, const Input& logits, const Call& routing) {
   ops::AllGatherArgs gather;
   Input latent;
   if (shape.ranks > 0) {
     latent = rig.input("latent", shape.tokens, int64_t{shape.ranks} * kRankLatent);
-    gather.transfers = {split(rig, "latent", latent, shape.ranks), split(rig, "logits", logits, shape.ranks)};
+    gather.transfers = {gathered_from_parts(rig, "latent", latent, shape.ranks),
+                        gathered_from_parts(rig, "logits", logits, shape.ranks)};
     args.logits = gather.transfers[1].out;
   }
   ops::ActivateArgs activation;

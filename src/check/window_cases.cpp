@@ -126,7 +126,7 @@ Call window_attention_call(Rig& rig, const WindowShape& shape) {
   std::vector<Pass> passes;
   for (const Step& step : steps) {
     ops::WindowAttentionArgs args{
-        .window = {{arena.device, kFirstEntry, item_bytes, kFirstItem}, blocks, shape.positions}};
+        {}, {{arena.device, kFirstEntry, item_bytes, kFirstItem}, blocks, shape.positions}};
     const Input qkv = rotary.fill(rig, step, &step == &steps.back() ? shape.heads : 0, args);
     passes.push_back({step, qkv, args});
   }

@@ -8,8 +8,8 @@ namespace {
 
 class DenseLayers final : public Layers {
  public:
-  DenseLayers(const Loading& loading, const DenseConfig& config) : rope_scale_(config.rope.scale) {
-    frequencies_ = loading.weights.upload(config.rope.frequencies);
+  DenseLayers(const Loading& loading, const DenseConfig& config)
+      : rotation_{loading.weights.upload(config.rope.frequencies), config.rope.scale} {
     for (int64_t index = loading.layers.first; index < loading.layers.end(); ++index) {
       DenseLayer weights(loading, config, loading.layer(index));
       const int64_t first_cached = loading.demands.claim_cache(weights.key_and_value_cols());
@@ -28,18 +28,7 @@ class DenseLayers final : public Layers {
     for (const Layer& layer : layers_) {
       const DenseLayer& weights = layer.weights;
       weights.run(pass, [&](const Matrix& qkv, const Matrix& out) {
-        pass.backend().gqa({.batch = pass.batch(),
-                            .cache = pass.cache(layer.first_cached),
-                            .heads = weights.heads,
-                            .kv_heads = weights.kv_heads,
-                            .head_dim = weights.head_dim,
-                            .qkv = qkv,
-                            .query_gain = weights.query_gain,
-                            .key_gain = weights.key_gain,
-                            .epsilon = pass.epsilon(),
-                            .frequencies = frequencies_,
-                            .rope_scale = rope_scale_,
-                            .out = out});
+        pass.backend().gqa({weights.attention(pass, rotation_, qkv, out), pass.cache(layer.first_cached)});
       });
     }
   }
@@ -52,8 +41,7 @@ class DenseLayers final : public Layers {
     int64_t first_cached;
   };
 
-  const float* frequencies_ = nullptr;
-  float rope_scale_;
+  Rotation rotation_;
   std::vector<Layer> layers_;
   Site final_site_;
 };

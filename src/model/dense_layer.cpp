@@ -35,18 +35,18 @@ DenseLayer::DenseLayer(const Loading& loading, const DenseConfig& config, const 
   const int64_t hidden = loading.config.hidden;
   const int64_t width = int64_t{config.heads} * head_dim;
   const Range queries = loading.shard.slice(width, kWidthUnit, "the heads' joint width");
-  const Module attention = layer / "self_attn";
+  const Module module = layer / "self_attn";
   WeightLoader& weights = loading.weights;
 
   std::vector<Slice> parts = key_and_value_slices(loading, config, layer);
-  parts.insert(parts.begin(), attention.weight("q_proj", {width, hidden}).only_rows(queries));
+  parts.insert(parts.begin(), module.weight("q_proj", {width, hidden}).only_rows(queries));
   attention_site.gain = weights.gain(layer.weight("input_layernorm", {hidden}));
   qkv = weights.matrix(parts);
   if (config.head_norms) {
-    query_gain = weights.gain(attention.weight("q_norm", {head_dim}));
-    key_gain = weights.gain(attention.weight("k_norm", {head_dim}));
+    query_gain = weights.gain(module.weight("q_norm", {head_dim}));
+    key_gain = weights.gain(module.weight("k_norm", {head_dim}));
   }
-  out = weights.matrix({attention.weight("o_proj", {hidden, width}).only_cols(queries)});
+  out = weights.matrix({module.weight("o_proj", {hidden, width}).only_cols(queries)});
   mlp_site.gain = weights.gain(layer.weight("post_attention_layernorm", {hidden}));
 
   loading.demands.fit(Temporary::kProjected, qkv.rows);
@@ -56,6 +56,21 @@ DenseLayer::DenseLayer(const Loading& loading, const DenseConfig& config, const 
         fmt::format("{} KV heads do not divide by {} ranks: each keeps a copy of those that its queries use",
                     config.kv_heads, loading.shard.size()));
   }
+}
+
+ops::RotaryAttention DenseLayer::attention(const Pass& pass, const Rotation& rotation,
+                                           const Matrix& projected, const Matrix& result) const {
+  return {.batch = pass.batch(),
+          .heads = result.empty() ? 0 : heads,
+          .kv_heads = kv_heads,
+          .head_dim = head_dim,
+          .qkv = projected,
+          .query_gain = query_gain,
+          .key_gain = key_gain,
+          .epsilon = pass.epsilon(),
+          .frequencies = rotation.frequencies,
+          .rope_scale = rotation.scale,
+          .out = result};
 }
 
 }  // namespace causeway::model

@@ -17,10 +17,19 @@ std::vector<int32_t> held_kv_heads(const Shard& shard, const DenseConfig& config
 std::vector<Slice> key_and_value_slices(const Loading& loading, const DenseConfig& config,
                                         const Module& layer);
 
+struct Rotation {
+  const float* frequencies = nullptr;  // on the device
+  float scale = 1;
+};
+
 struct DenseLayer {
   DenseLayer(const Loading& loading, const DenseConfig& config, const Module& layer);
 
   int64_t key_and_value_cols() const { return int64_t{2} * kv_heads * head_dim; }
+
+  // Without a `result`, `projected` has no queries.
+  ops::RotaryAttention attention(const Pass& pass, const Rotation& rotation, const Matrix& projected,
+                                 const Matrix& result) const;
 
   // `attend(qkv, out)` queues the attention itself.
   void run(Pass& pass, const auto& attend) const {

@@ -71,7 +71,7 @@ Dspark::Dspark(const Loading& loading, const DraftSource& source, int32_t first_
     keys_and_values.insert(keys_and_values.end(), slices.begin(), slices.end());
   }
   keys_and_values_ = weights.matrix(keys_and_values);
-  frequencies_ = weights.upload(dense.rope.frequencies);
+  rotation_ = {weights.upload(dense.rope.frequencies), dense.rope.scale};
   final_site_.gain = weights.gain(root.weight("norm", {hidden}));
 
   markov_table_ = weights.matrix({root.weight("markov_head.markov_w1", {config_.trunk.vocab, rank})});
@@ -137,38 +137,29 @@ void Dspark::draft(const Rank& rank, const Drafting& drafting, const Table& embe
 
   const Matrix markov = pass.temporary(Temporary::kAside, config_.markov_rank).slice_rows(0, count);
   const Matrix bias = buffers.bias.slice_rows(0, count);
+  const ops::EmbedArgs embed_previous{.batch = previous, .table = markov_table_, .out = markov};
+  backend.embed(embed_previous);
   for (int32_t index = 0; index < std::min(drafting.tokens, block_tokens); ++index) {
-    backend.embed({.batch = previous, .table = markov_table_, .out = markov});
     backend.linear({.in = markov, .weight = markov_out_, .precise_out = bias});
     pass.show("markov_bias", bias);
-    backend.propose({.drafters = drafting.drafters,
-                     .slots = drafting.slots,
-                     .index = index,
-                     .base = rows_at(base, index, block_tokens),
-                     .bias = bias,
-                     .hidden = rows_at(hidden, index, block_tokens),
-                     .markov = markov,
-                     .confidence_weight = confidence_weight_,
-                     .confidence_bias = confidence_bias_,
-                     .previous = previous});
+    backend.propose_and_embed({.drafters = drafting.drafters,
+                               .slots = drafting.slots,
+                               .index = index,
+                               .base = rows_at(base, index, block_tokens),
+                               .bias = bias,
+                               .hidden = rows_at(hidden, index, block_tokens),
+                               .markov = markov,
+                               .confidence_weight = confidence_weight_,
+                               .confidence_bias = confidence_bias_,
+                               .previous = previous},
+                              embed_previous);
   }
 }
 
 // Without an `out`, `qkv` has no queries, and its keys and values only go into the window.
 void Dspark::attend(const Pass& pass, int32_t layer, const Matrix& qkv, const Matrix& out) const {
-  const DenseLayer& weights = layers_[layer];
-  pass.backend().window_attention({.batch = pass.batch(),
-                                   .window = pass.window(layer, window_),
-                                   .heads = out.empty() ? 0 : weights.heads,
-                                   .kv_heads = weights.kv_heads,
-                                   .head_dim = weights.head_dim,
-                                   .qkv = qkv,
-                                   .query_gain = weights.query_gain,
-                                   .key_gain = weights.key_gain,
-                                   .epsilon = pass.epsilon(),
-                                   .frequencies = frequencies_,
-                                   .rope_scale = std::get<DenseConfig>(config_.trunk.family).rope.scale,
-                                   .out = out});
+  pass.backend().window_attention(
+      {layers_[layer].attention(pass, rotation_, qkv, out), pass.window(layer, window_)});
 }
 
 }  // namespace causeway::model

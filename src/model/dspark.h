@@ -43,11 +43,11 @@ class Dspark {
   ops::Weight fuse_;  // this rank's columns of fc
   const float* fused_gain_ = nullptr;
   ops::Weight keys_and_values_;  // every layer's again, stacked: they all read the same fused taps
-  const float* frequencies_ = nullptr;
+  Rotation rotation_;
   std::vector<DenseLayer> layers_;
   Site final_site_;
-  ops::Weight
-      markov_table_;  // whole on every rank, as the next is: splitting would add a gather to each token
+  // Both are whole on every rank: splitting would add a gather to each token.
+  ops::Weight markov_table_;
   ops::Weight markov_out_;
   const float* confidence_weight_ = nullptr;
   float confidence_bias_ = 0;

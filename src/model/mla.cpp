@@ -88,14 +88,15 @@ void Mla::run(Pass& pass, const Matrix& x) const {
     Columns gathered(pass.temporary(Temporary::kReceived, query_rank_ + ops::kMlaCached));
     const ops::Transfer queries{query, gathered.take(query_rank_)};
     const ops::Transfer latents{latent, gathered.take(ops::kMlaCached)};
-    pass.world().all_gather(ops::Group::kNode, ops::Axis::kCols, queries, latents);
-    query = queries.out;
+    query = pass.temporary(Temporary::kAside, query_rank_);
     latent = latents.out;
+    pass.backend().gather_and_norm(
+        pass.world().gathering(ops::Group::kNode, ops::Axis::kCols, queries, latents),
+        {.in = queries.out, .gain = query_gain_, .epsilon = kLatentEpsilon, .out = query});
+  } else if (query_rank_ > 0) {
+    query = pass.norm(query, query_gain_, kLatentEpsilon, Temporary::kAside);
   }
-  if (query_rank_ > 0) {
-    const Matrix normed = pass.norm(query, query_gain_, kLatentEpsilon, Temporary::kAside);
-    query = pass.linear(normed, query_up_, Temporary::kExpanded);
-  }
+  if (query_rank_ > 0) query = pass.linear(query, query_up_, Temporary::kExpanded);
 
   const ops::MlaArgs args{.batch = pass.batch(),
                           .cache = pass.cache(first_cached_),

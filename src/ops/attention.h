@@ -136,13 +136,11 @@ struct MlaMergeArgs {
 
 constexpr int kMaxGqaHeadDim = 256;
 
-// Causal grouped-query attention with a scale of 1 / sqrt(d). q and k are normalised for each head if
-// there are gains, then element i is rotated with element i + d/2 by the float32 angle
+// Grouped-query attention with a scale of 1 / sqrt(d), apart from what it looks at. q and k are normalised
+// for each head if there are gains, then element i is rotated with element i + d/2 by the float32 angle
 // position * frequencies[i], and scaled by rope_scale.
-// A layer's part of a page has 2 * kv_heads * kPageTokens * d elements, in the back end's own order.
-struct GqaArgs {
+struct RotaryAttention {
   Batch batch;
-  LayerCache cache;
   int32_t heads = 0;
   int32_t kv_heads = 0;
   int32_t head_dim = 0;               // d, a multiple of 8 up to kMaxGqaHeadDim
@@ -153,6 +151,12 @@ struct GqaArgs {
   const float* frequencies = nullptr;  // [d / 2]
   float rope_scale = 1;
   Matrix out;  // [T, heads * d]
+};
+
+// Causal, over the cache. A layer's part of a page has 2 * kv_heads * kPageTokens * d elements, in the back
+// end's own order.
+struct GqaArgs : RotaryAttention {
+  LayerCache cache;
 };
 
 }  // namespace causeway::ops

@@ -180,6 +180,19 @@ class Backend {
     rms_norm(norm);
   }
 
+  // The gather is by columns, with two transfers. The norm takes the whole result of the first, and keeps all
+  // its columns.
+  virtual void gather_and_norm(const AllGatherArgs& gather, const RmsNormArgs& norm) {
+    all_gather(gather);
+    rms_norm(norm);
+  }
+
+  // The embedding is of the tokens that were drawn, and may overwrite the proposal's `markov`.
+  virtual void propose_and_embed(const ProposeArgs& proposal, const EmbedArgs& embedding) {
+    propose(proposal);
+    embed(embedding);
+  }
+
  private:
   KernelLog kernel_log_;
 };

@@ -128,24 +128,13 @@ constexpr int32_t window_blocks(int32_t positions) {
   return ceil_div(positions + kWindowSlack + kVerifyTokens, kPageTokens) + 1;
 }
 
-// Writes each token's key and value, normalised and rotated as GqaArgs says, into the window. Of a row longer
-// than the ring, only the last `capacity` tokens are written.
+// Writes each token's key and value into the window. Of a row longer than the ring, only the last `capacity`
+// tokens are written. Without an `out`, that is all, and `heads` is 0.
 //
 // With an `out`, the tokens then attend, and not causally: a row at position n with t tokens sees positions
 // max(0, n - positions) to n + t - 1. Every row has the same t, at most kMaxDraftTokens.
-struct WindowAttentionArgs {
-  Batch batch;
+struct WindowAttentionArgs : RotaryAttention {
   Window window;
-  int32_t heads = 0;  // 0 without an `out`
-  int32_t kv_heads = 0;
-  int32_t head_dim = 0;
-  Matrix qkv;  // [T, (heads + 2 * kv_heads) * d]; the op may overwrite it
-  const float* query_gain = nullptr;
-  const float* key_gain = nullptr;
-  float epsilon = 0;
-  const float* frequencies = nullptr;
-  float rope_scale = 1;
-  Matrix out;  // [T, heads * d], or empty
 };
 
 }  // namespace causeway::ops

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "check/cases.h"
+#include "ops/forwarding_backend.h"
 #include "support/backends.h"
-#include "support/forwarding_backend.h"
 
 namespace causeway::check {
 namespace {
@@ -21,7 +21,7 @@ struct Faults {
   Fault<ops::WindowAttentionArgs> window_attention;
 };
 
-class FaultyBackend final : public ForwardingBackend {
+class FaultyBackend final : public ops::ForwardingBackend {
  public:
   explicit FaultyBackend(Faults faults)
       : ForwardingBackend(open_backend(kCpu.options)), faults_(std::move(faults)) {}

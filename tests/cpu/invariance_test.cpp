@@ -309,14 +309,14 @@ Layer mla_layer(Device& device) {
 // Heads of 40 are not whole panels on any target above the baseline.
 Layer gqa_layer(Device& device) {
   constexpr int32_t kWidth = 40;
-  ops::GqaArgs args = {.cache = {device.memory},
-                       .heads = kHeads,
-                       .kv_heads = 2,
-                       .head_dim = kWidth,
-                       .query_gain = device.vector(kWidth),
-                       .key_gain = device.vector(kWidth),
-                       .epsilon = 1e-6F,
-                       .frequencies = device.vector(kWidth / 2)};
+  ops::GqaArgs args = {{.heads = kHeads,
+                        .kv_heads = 2,
+                        .head_dim = kWidth,
+                        .query_gain = device.vector(kWidth),
+                        .key_gain = device.vector(kWidth),
+                        .epsilon = 1e-6F,
+                        .frequencies = device.vector(kWidth / 2)},
+                       {device.memory}};
   return {int64_t{kHeads + 4} * kWidth, int64_t{kHeads} * kWidth,
           [args, &device](const ops::Batch& batch, const Matrix& in, const Matrix& out) mutable {
             args.batch = batch;

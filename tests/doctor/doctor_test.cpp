@@ -9,8 +9,8 @@
 #include "check/cases.h"
 #include "doctor/collective_checks.h"
 #include "doctor/start_up_check.h"
+#include "ops/forwarding_backend.h"
 #include "support/backends.h"
-#include "support/forwarding_backend.h"
 
 namespace causeway::doctor {
 namespace {
@@ -21,7 +21,7 @@ using testing::Not;
 using testing::ThrowsMessage;
 
 // Leaves a NaN at the end of its first row.
-class BrokenExperts : public ForwardingBackend {
+class BrokenExperts : public ops::ForwardingBackend {
  public:
   using ForwardingBackend::ForwardingBackend;
 
@@ -32,7 +32,7 @@ class BrokenExperts : public ForwardingBackend {
 };
 
 // Like a GPU after an illegal address: from then on, everything fails.
-class DiesInRoute : public ForwardingBackend {
+class DiesInRoute : public ops::ForwardingBackend {
  public:
   using ForwardingBackend::ForwardingBackend;
 
@@ -48,7 +48,7 @@ class DiesInRoute : public ForwardingBackend {
 };
 
 // Right with stand-ins, and wrong on the second of real ranks.
-class BrokenGather : public ForwardingBackend {
+class BrokenGather : public ops::ForwardingBackend {
  public:
   using ForwardingBackend::ForwardingBackend;
 
@@ -145,7 +145,7 @@ TEST(StartUpCheck, NamesABrokenOp) {
 }
 
 // Counts the buffers that its user holds.
-class CountingBackend : public ForwardingBackend {
+class CountingBackend : public ops::ForwardingBackend {
  public:
   using ForwardingBackend::ForwardingBackend;
 

@@ -5,14 +5,14 @@
 #include <utility>
 
 #include "base/error.h"
-#include "support/forwarding_backend.h"
+#include "ops/forwarding_backend.h"
 
 namespace causeway {
 
 enum class Fault : uint8_t { kNone, kError, kWedged };
 
 // A real back end, whose events report a device error, or never come, once `fault` says so.
-class FailingBackend final : public ForwardingBackend {
+class FailingBackend final : public ops::ForwardingBackend {
  public:
   static constexpr const char* kMessage = "the device fell off the bus";
 

@@ -19,7 +19,7 @@ namespace {
 std::atomic<Fault> fault = Fault::kNone;
 std::atomic<bool> is_wrong = false;
 
-class UnreliableBackend final : public ForwardingBackend {
+class UnreliableBackend final : public ops::ForwardingBackend {
  public:
   explicit UnreliableBackend(std::unique_ptr<ops::Backend> real) : ForwardingBackend(std::move(real)) {}
 

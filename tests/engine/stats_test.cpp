@@ -6,13 +6,13 @@
 #include "engine/client.h"
 #include "engine/start_up.h"
 #include "engine/step_meter.h"
-#include "support/forwarding_backend.h"
+#include "ops/forwarding_backend.h"
 
 namespace causeway {
 namespace {
 
 // Its events read a clock that the test sets.
-class ClockedBackend final : public ForwardingBackend {
+class ClockedBackend final : public ops::ForwardingBackend {
  public:
   ClockedBackend() : ForwardingBackend(open_backend(kCpuFp32.options)) {}
 

@@ -275,6 +275,35 @@ TEST_F(PeerMemory, RoutingThatGathersHasTheBitsOfAGatherAndThenRouting) {
   });
 }
 
+TEST_F(PeerMemory, ANormThatGathersAgreesWithAGatherAndThenTheNorm) {
+  static constexpr int kRanks = 8;
+  run_ranks({.tensor = kRanks}, [](const ops::Place& place, Rank& rank, std::barrier<>&) {
+    const Matrix gain = rank.filled(DType::kF32, 1, kRanks * 192, [](int64_t) { return 1; });
+    for (const int32_t rows : {1, 9, 16, 17}) {
+      // Small integers, whose squares sum exactly in any order.
+      const auto mine = [&](int64_t index) { return random_bits(random_bits(rows, place.rank), index) % 16; };
+      std::vector<std::vector<float>> results[2];
+      for (const bool fused : {false, true}) {
+        const ops::AllGatherArgs gather{
+            .transfers = {
+                {{rank.filled(DType::kBf16, rows, 192, mine), rank.matrix(DType::kBf16, rows, kRanks * 192)},
+                 {rank.filled(DType::kBf16, rows, 72, mine), rank.matrix(DType::kBf16, rows, kRanks * 72)}}}};
+        const ops::RmsNormArgs norm{.in = gather.transfers[0].out,
+                                    .gain = gain.row<float>(0),
+                                    .epsilon = 1e-6F,
+                                    .out = rank.matrix(DType::kBf16, rows, kRanks * 192)};
+        if (fused) {
+          rank.backend->gather_and_norm(gather, norm);
+        } else {
+          rank.backend->Backend::gather_and_norm(gather, norm);
+        }
+        results[fused ? 1 : 0] = {rank.read(norm.out), rank.read(gather.transfers[1].out)};
+      }
+      EXPECT_TRUE(results[0] == results[1]) << rows << " rows";
+    }
+  });
+}
+
 // A count is gathered and raised by a sum, over and over, so any stale or torn read stays in the result.
 TEST_F(PeerMemory, AGraphOfChainedCollectivesReplaysWithNoHostBetweenThem) {
   constexpr int kRanks = 8;

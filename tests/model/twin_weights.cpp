@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/random.h"
-#include "support/forwarding_backend.h"
+#include "ops/forwarding_backend.h"
 
 namespace causeway::model {
 namespace {
@@ -126,7 +126,7 @@ void round_to_bf16(const Matrix& matrix) {
   }
 }
 
-class TwinBackend final : public ForwardingBackend {
+class TwinBackend final : public ops::ForwardingBackend {
  public:
   TwinBackend(std::unique_ptr<ops::Backend> real, bool rounds)
       : ForwardingBackend(std::move(real)), rounds_(rounds) {}

@@ -9,8 +9,7 @@ namespace causeway::cpu {
 namespace {
 
 // Normalises and rotates a token's queries and keys in place, and writes its keys and values to `page`.
-template <typename Args>
-void prepare_token(const Args& args, int64_t index, DType dtype, std::byte* page) {
+void prepare_token(const ops::RotaryAttention& args, int64_t index, DType dtype, std::byte* page) {
   const VectorKernels& vector = vectors();
   const int32_t position = args.batch.tokens[index].position;
   const int64_t width = args.head_dim;
@@ -23,7 +22,7 @@ void prepare_token(const Args& args, int64_t index, DType dtype, std::byte* page
     sines[pair] = std::sin(angle) * args.rope_scale;
   }
 
-  auto* values = args.qkv.template row<float>(index);
+  auto* values = args.qkv.row<float>(index);
   for (int32_t head = 0; head < args.heads + args.kv_heads; ++head, values += width) {
     const float* gain = head < args.heads ? args.query_gain : args.key_gain;
     if (gain != nullptr) vector.rms_norm(values, gain, args.epsilon, values, width);
@@ -36,8 +35,7 @@ void prepare_token(const Args& args, int64_t index, DType dtype, std::byte* page
 }
 
 // All but where the keys and values lie.
-template <typename Args>
-AttendArgs grouped_attention(const Args& args, DType dtype) {
+AttendArgs grouped_attention(const ops::RotaryAttention& args, DType dtype) {
   const int64_t width = args.head_dim;
   return {.batch = args.batch,
           .cache_dtype = dtype,

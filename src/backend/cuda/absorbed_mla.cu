@@ -5,6 +5,7 @@
 //           one's registers.
 // Floor:    memory for single rows: a page's products take little over half as long as its bytes do.
 // Numerics: as the portable kernel's.
+// Tried:    on an H200, asking L2 for the next pages lost 10 to 25% at 256 rows.
 #include "backend/cuda/hopper_kernels.h"
 #include "backend/cuda/softmax.cuh"
 #include "backend/gpu/attention.cuh"
@@ -18,7 +19,9 @@ using ops::kPageTokens;
 
 constexpr int kBoxes = kMlaCached / kBoxCols;
 constexpr int kSummedBoxes = kMlaLatent / kBoxCols / 2;  // by one warpgroup
+constexpr int kBoxStrips = kBoxCols / kStripRows;
 constexpr int kKeySteps = kPageTokens / kProductDepth;
+constexpr int kSlack = 8;  // so that the sums are seldom rescaled
 constexpr int kThreads = 4 * kGroupThreads;
 static_assert(kPageTokens == kGroupRows);
 
@@ -33,6 +36,7 @@ struct Weights {
 struct Shared {
   Latents queries;
   Ring<Latents, 2> pages;
+  Turns<2> first_halves;  // of their keys, which come free sooner
   Ring<Weights, 1> weights;
 };
 
@@ -45,7 +49,7 @@ struct Task {
   __device__ explicit Task(const AttentionParams& params) : tile(find_tile(params.pass, false)) {
     if (tile.count == 0) return;
     context = params.pass.reach.keys(tile.row, tile.token(tile.count - 1));
-    const int64_t all_pages = ceil_div(context, kPageTokens);
+    const unsigned all_pages = ceil_div(context, kPageTokens);  // times a few hundred splits, it fits
     first_page = static_cast<int>(all_pages * tile.split / tile.splits);
     pages = static_cast<int>(all_pages * (tile.split + 1) / tile.splits) - first_page;
   }
@@ -56,12 +60,12 @@ __device__ int own_query(int q) { return warp_id() % kGroupWarps * kTileRows + s
 
 // With zeros from row `count` on.
 template <typename RowAt>
-__device__ void copy_latents(Latents& to, int count, RowAt row_at) {
+__device__ void copy_half(Latents& to, int half, int count, RowAt row_at) {
   constexpr int kRowThreads = kBoxCols / kVector;
   const int run = group_thread() % kRowThreads;
 #pragma unroll
-  for (int first = 0; first < kGroupRows; first += kGroupThreads / kRowThreads) {
-    const int row = first + group_thread() / kRowThreads;
+  for (int first = 0; first < kGroupRows / 2; first += kGroupThreads / kRowThreads) {
+    const int row = half * kGroupRows / 2 + first + group_thread() / kRowThreads;
     const Bf16* from = row_at(min(row, count - 1)) + run * kVector;
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
@@ -85,8 +89,10 @@ struct Pages {
 
 __device__ void copy_queries(const Pages& pages, Shared& shared) {
   await_inputs();
-  copy_latents(shared.queries, pages.task.tile.count,
-               [&](int query) { return pages.task.tile.of_query(pages.params.queries, kMlaCached, query); });
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half)
+    copy_half(shared.queries, half, pages.task.tile.count,
+              [&](int query) { return pages.task.tile.of_query(pages.params.queries, kMlaCached, query); });
 }
 
 // A page's bytes wait in registers for their stage to come free, and each is refilled as soon as it is
@@ -134,14 +140,16 @@ __device__ void widen_pages(const Pages& pages, Shared& shared) {
   }
 }
 
-__device__ void copy_pages(const AttentionParams& params, const Task& task, Shared& shared) {
-  if (task.pages == 0) return;
-  const Pages pages{params, task};
-  if (params.cache.fp8) return widen_pages(pages, shared);
-  for (int index = 0; index < task.pages; ++index) {
+__device__ void copy_pages(const Pages& pages, Shared& shared) {
+#pragma unroll 1
+  for (int index = 0; index < pages.task.pages; ++index) {
     const auto* page = reinterpret_cast<const Bf16*>(pages.at(index));
-    copy_latents(shared.pages.wait_until_empty(index), pages.keys(index),
-                 [&](int key) { return page + key * kMlaCached; });
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const int stage = (half == 0 ? shared.first_halves : shared.pages.turns).wait_until_empty(index);
+      copy_half(shared.pages.stages[stage], half, pages.keys(index),
+                [&](int key) { return page + key * kMlaCached; });
+    }
     if (index == 0) copy_queries(pages, shared);
     shared.pages.filling(index).arrive_after_copies();
   }
@@ -175,7 +183,7 @@ __device__ void score_pages(const AttentionParams& params, const Task& task, Sha
     await_products<0>();
     pin(scores);
     hide_keys(scores, {visible[0] - index * kPageTokens, visible[1] - index * kPageTokens});
-    softmax.weigh(scores);
+    softmax.weigh<kSlack>(scores);
     Weights& weights = shared.weights.wait_until_empty(index);
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step)
@@ -187,22 +195,43 @@ __device__ void score_pages(const AttentionParams& params, const Task& task, Sha
 #pragma unroll
   for (int q = 0; q < 2; ++q) {
     const Softmax whole{softmax.peaks[q] * RunningSoftmax::kScale, softmax.total(q)};
-    scales[q] = tile.splits > 1 ? 1 : inverse_total(whole);
-    if (strip_part() != 0 || own_query(q) >= tile.count) continue;
-    if (tile.splits > 1) {
-      params.partial_softmaxes[(tile.first_partial + tile.split) * kGroupRows + own_query(q)] = whole;
-    } else {
-      tile.store_log_sum(params.log_sums, own_query(q), whole);
-    }
+    scales[q] = inverse_total(whole);
+    if (strip_part() == 0 && own_query(q) < tile.count) tile.store_softmax(params, own_query(q), whole);
   }
   hand_on_scales(shared, shared.weights.wait_until_empty(task.pages), task.pages, scales);
 }
 
+// A warp's results pass through `boxes`, which the queries have left, since stores of less than whole lines
+// take several times as long.
+__device__ void store_averages(const AttentionParams& params, const QueryTile& tile,
+                               const Sums (&sums)[kSummedBoxes][kBoxStrips], Box<kGroupRows>* boxes,
+                               int first_col) {
+  static_assert(kSummedBoxes * kBoxStrips == kLanes);
+  const int first_query = warp_id() % kGroupWarps * kTileRows;
+  if (first_query >= tile.count) return;
+#pragma unroll
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    const int box = i / 2 / kBoxStrips;
+    const int strip = i / 2 % kBoxStrips;
+    const float* values = sums[box][strip].values + i % 2 * 2;
+    reinterpret_cast<uint32_t*>(boxes[box].run(own_query(i % 2), strip))[strip_part()] =
+        pack_pair(values[0], values[1]);
+  }
+  const auto own_place =
+      reinterpret_cast<uintptr_t>(tile.average_of(params, first_query + lane_id()) + first_col);
+  __syncwarp();
+#pragma unroll 4
+  for (int row = 0; row < min(kTileRows, tile.count - first_query); ++row) {
+    store_packed(reinterpret_cast<Bf16*>(__shfl_sync(0xffffffffU, own_place, row)) + lane_id() * kVector,
+                 load_packed(boxes[lane_id() / kBoxStrips].run(first_query + row, lane_id() % kBoxStrips)));
+  }
+}
+
 __device__ void sum_pages(const AttentionParams& params, const Task& task, Shared& shared, int first_box) {
-  constexpr int kStrips = kBoxCols / kStripRows;
-  Sums sums[kSummedBoxes][kStrips] = {};
+  Sums sums[kSummedBoxes][kBoxStrips] = {};
   const auto scale_sums = [&](const Weights& weights) {
     const float scales[] = {weights.scales[own_query(0)], weights.scales[own_query(1)]};
+    if (__all_sync(0xffffffffU, scales[0] == 1 && scales[1] == 1)) return;
     for (auto& of_box : sums) scale_rows(of_box, scales);
   };
   for (int index = 0; index < task.pages; ++index) {
@@ -226,43 +255,20 @@ __device__ void sum_pages(const AttentionParams& params, const Task& task, Share
       end_products();
       await_products<0>();
       for (auto& of_box : sums) pin(of_box);
+      (first == 0 ? shared.first_halves : shared.pages.turns).release(index);
     }
-    shared.pages.release(index);
   }
   scale_sums(shared.weights.wait_until_full(task.pages));
-
-  const QueryTile& tile = task.tile;
-#pragma unroll
-  for (int q = 0; q < 2; ++q) {
-    if (own_query(q) >= tile.count) continue;
-    const int first_col = first_box * kBoxCols + sum_col(0);
-    const auto for_each_pair = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < kSummedBoxes * kStrips; ++i) {
-        const float* values = sums[i / kStrips][i % kStrips].values;
-        visit(first_col + i * kStripRows, values[2 * q], values[2 * q + 1]);
-      }
-    };
-    if (tile.splits > 1) {
-      float* to =
-          params.partial_sums + ((tile.first_partial + tile.split) * kGroupRows + own_query(q)) * kMlaLatent;
-      for_each_pair([&](int col, float low, float high) {
-        *reinterpret_cast<float2*>(to + col) = make_float2(low, high);
-      });
-    } else {
-      Bf16* to = tile.of_query(params.out, kMlaLatent, own_query(q));
-      for_each_pair([&](int col, float low, float high) {
-        *reinterpret_cast<uint32_t*>(to + col) = pack_pair(low, high);
-      });
-    }
-  }
+  store_averages(params, task.tile, sums, shared.queries + first_box, first_box * kBoxCols);
 }
 
+template <bool kFp8>
 __global__ void __launch_bounds__(kThreads, 1)
     absorbed_mla_kernel(const __grid_constant__ AttentionParams params) {
   auto& shared = aligned_shared<Shared>();
   if (thread_id() == 0) {
     shared.pages.init(kGroupThreads, 2 * kGroupThreads);
+    shared.first_halves.init(1, 2 * kGroupThreads);
     shared.weights.init(kGroupThreads, 2 * kGroupThreads);
     Barrier::publish();
   }
@@ -279,14 +285,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     score_pages(params, task, shared);
   } else {
     give_up_registers<112>();
-    copy_pages(params, task, shared);
+    if (task.pages > 0) (kFp8 ? widen_pages : copy_pages)({params, task}, shared);
   }
 }
 
 }  // namespace
 
 void absorbed_mla(const Queue& queue, const AttentionParams& params) {
-  queue.launch(absorbed_mla_kernel, {dim3(params.pass.max_tasks()), kThreads, sizeof(Shared)}, params);
+  queue.launch(params.cache.fp8 ? absorbed_mla_kernel<true> : absorbed_mla_kernel<false>,
+               {dim3(params.pass.max_tasks()), kThreads, sizeof(Shared)}, params);
 }
 
 }  // namespace causeway::gpu::hopper

@@ -26,7 +26,10 @@ class Cluster {
       barrier(NormExchange::kBank).arrive_expecting(params.args.bank_size * row_bytes);
       barrier(NormExchange::kRunning).arrive_expecting((params.args.bank_size > 0 ? 2 : 1) * row_bytes);
     }
-    synchronise_cluster();
+    __syncwarp();
+    arrive_in_cluster();
+    __syncthreads();
+    await_cluster();
   }
 
   __device__ static int size() { return static_cast<int>(__clusterSizeInBlocks()); }
@@ -55,8 +58,9 @@ __global__ void __launch_bounds__(kMostThreads, kSumsChoices ? 1 : 4)
 bool try_cluster_norm(const Queue& queue, const NormParams& params) {
   const int64_t tokens = params.args.out.rows;
   const int warps = ceil_div(params.width, kLanes * kVector);
-  // A sum of choices has the most to read. In a larger step, small blocks would outnumber the mailboxes.
-  const int block_warps = tokens > 16 ? 7 : (params.sums_choices() ? 2 : 4);
+  // In a larger step, small blocks would outnumber the mailboxes. The experts' kernel leaves no room beside
+  // it, and a smaller cluster finds idle multiprocessors sooner.
+  const int block_warps = tokens > 16 || params.sums_choices() ? 7 : 4;
   const int members = ceil_div(warps, block_warps);
   if (tokens > kMostTokens || warps < kFewestWarps || members > kMostMembers ||
       members * block_warps > kMostTeamWarps || tokens * members > kPeerBlocks) {

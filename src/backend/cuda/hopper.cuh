@@ -39,14 +39,26 @@ class Barrier {
 
   // Waits for the end of a phase, which is the current one or the last. Phase -1 has always ended.
   __device__ void wait(int phase) const {
-    while (!has_ended(phase)) {
+    while (!ends_soon(phase)) {
     }
+  }
+
+  // Returns at once.
+  __device__ bool has_ended(int phase) const {
+    uint32_t ended = 0;
+    asm volatile(
+        "{.reg .pred ended; mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2; selp.u32 %0, 1, 0, "
+        "ended;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(phase & 1)
+        : "memory");
+    return ended != 0;
   }
 
   __device__ uint32_t address() const { return shared_address(&word_); }
 
  private:
-  __device__ bool has_ended(int phase) const {
+  __device__ bool ends_soon(int phase) const {
     uint32_t ended = 0;
     asm volatile(
         "{.reg .pred ended; mbarrier.try_wait.parity.shared::cta.b64 ended, [%1], %2; selp.u32 %0, 1, 0, "
@@ -101,9 +113,11 @@ struct Ring {
   __device__ void release(unsigned use) { turns.release(use); }
 };
 
-__device__ inline void synchronise_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;" ::: "memory");
+// The cluster's barrier, through which its blocks learn that each other's barriers are published.
+__device__ inline void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Stores at the same place in a block of the cluster, and counts the bytes at that block's barrier.
 __device__ inline void post_to_block(int block, float* place, float value, const Barrier& barrier) {
@@ -113,6 +127,17 @@ __device__ inline void post_to_block(int block, float* place, float value, const
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %1, [barrier];}" ::"r"(
           shared_address(place)),
       "f"(value), "r"(barrier.address()), "r"(block)
+      : "memory");
+}
+
+__device__ inline void post_to_block(int block, Sums* place, const Sums& sums, const Barrier& barrier) {
+  asm volatile(
+      "{.reg .u32 place, barrier; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 barrier, "
+      "%1, %2;\n\t"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [place], {%3, %4, %5, %6}, "
+      "[barrier];}" ::"r"(shared_address(place)),
+      "r"(barrier.address()), "r"(block), "f"(sums.values[0]), "f"(sums.values[1]), "f"(sums.values[2]),
+      "f"(sums.values[3])
       : "memory");
 }
 
@@ -166,6 +191,7 @@ __device__ inline void fence_shared_for_async() {
 }
 
 constexpr int kBoxCols = 64;
+constexpr int kBoxRowBytes = kBoxCols * sizeof(Bf16);
 
 // An operand in shared memory. Each row's eight 16-byte runs are permuted by the row's number, so that a
 // column of runs falls in different banks.
@@ -203,6 +229,12 @@ __device__ void take_registers() {
 
 // A number that the compiler knows to be the same across the warp.
 __device__ inline int uniform(int value) { return __shfl_sync(0xffffffffU, value, 0); }
+
+// Of the 8 x 8 matrix that the warp's pairs make.
+__device__ inline uint32_t transpose_pairs(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
 
 // A warp's 16 x 16 part of a left operand in registers.
 struct alignas(16) Left {

@@ -29,10 +29,11 @@ class SegmentTable {
   };
 
   struct Workspace {
-    int runs[ops::kMaxExperts];  // a count of choices, and later their first place in the high half
-    uint16_t unordered[kMostChoices];
+    int runs[ops::kMaxExperts];   // a count of choices, and later their first place in the high half
+    int unordered[kMostChoices];  // an expert in the high half, a choice in the low
 
     __device__ void clear() {
+#pragma unroll 1
       for (int expert = thread_id(); expert < ops::kMaxExperts; expert += kThreads) runs[expert] = 0;
       __syncthreads();
     }
@@ -85,23 +86,27 @@ class SegmentTable {
     }
     for_each_own([&](int i, int, int& run) { arrivals[i] = atomicAdd(&run, 1); });
     __syncthreads();
-    lay_out(workspace);
+    const int placed = lay_out(workspace);
     __syncthreads();
-    for_each_own(
-        [&](int i, int choice, int run) { workspace.unordered[(run >> 16) + arrivals[i]] = choice; });
+    for_each_own([&](int i, int choice, int run) {
+      workspace.unordered[(run >> 16) + arrivals[i]] = experts[i] << 16 | choice;
+    });
     __syncthreads();
     // The order of arrival differs between blocks and between runs, so it must decide nothing.
-    for_each_own([&](int, int choice, int run) {
-      const uint16_t* others = workspace.unordered + (run >> 16);
+#pragma unroll 1
+    for (int index = thread_id(); index < placed; index += kThreads) {
+      const int own = workspace.unordered[index];
+      const int run = workspace.runs[own >> 16];
       int place = run >> 16;
 #pragma unroll 2
-      for (int other = 0; other < (run & 0xffff); ++other) place += others[other] < choice ? 1 : 0;
-      choices_[place] = choice;
-    });
+      for (int other = 0; other < (run & 0xffff); ++other)
+        place += workspace.unordered[(run >> 16) + other] < own ? 1 : 0;
+      choices_[place] = own & 0xffff;
+    }
   }
 
-  // Makes the segments.
-  __device__ void lay_out(Workspace& workspace) {
+  // Makes the segments, and returns the number of their choices.
+  __device__ int lay_out(Workspace& workspace) {
     const int first_expert = thread_id() * kThreadExperts;
     int counts[kThreadExperts];
     int own = 0;  // segments in the high half, choices in the low
@@ -123,6 +128,7 @@ class SegmentTable {
         entries_[segment++] = {first_expert + i, place + done, min(counts[i] - done, kStripRows)};
       place += counts[i];
     }
+    return scan.total & 0xffff;
   }
 
   int size_;

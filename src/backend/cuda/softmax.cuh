@@ -45,8 +45,8 @@ struct RunningSoftmax {
   float own_totals[2] = {};           // of this thread's keys alone
   float shrinks[2] = {};              // what the last call means for the sums before it
 
-  // Turns scores into weights, in place.
-  template <int kStrips>
+  // Turns scores into weights, in place. A peak stays while no weight would pass 2^kSlack.
+  template <int kSlack = 0, int kStrips>
   __device__ void weigh(Sums (&scores)[kStrips]) {
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
@@ -55,6 +55,7 @@ struct RunningSoftmax {
       for (const Sums& strip : scores)
         peak = fmaxf(peak, fmaxf(strip.values[2 * q], strip.values[2 * q + 1]));
       peak = group_reduce<4>(peak, [](float left, float right) { return fmaxf(left, right); });
+      if (kSlack > 0 && peak < peaks[q] + kSlack / kScale) peak = peaks[q];
       shrinks[q] = fast_exp2((peaks[q] - peak) * kScale);
       peaks[q] = peak;
       own_totals[q] *= shrinks[q];

@@ -7,9 +7,10 @@
 //           warps add up their sums and activate them.
 //           Down: each has a panel, and the helpers fetch a segment's hidden values once all are stored.
 // Floor:    reading each chosen expert once.
-// Numerics: as the portable kernels', with the depth summed in another order.
-#include "backend/cuda/hopper.cuh"
+// Numerics: as the portable kernels', with the depth summed in an order that depends on a segment's size.
+#include "backend/cuda/expert_rounds.cuh"
 #include "backend/cuda/hopper_kernels.h"
+#include "backend/cuda/pace.cuh"
 #include "backend/cuda/segment_table.cuh"
 #include "backend/gpu/expert_work.cuh"
 
@@ -50,9 +51,10 @@ struct Params {
 };
 
 struct alignas(16) Task {
-  enum Kind : int { kGateUp, kDown, kNone };
+  enum Kind : uint8_t { kGateUp, kDown, kNone };
 
   Kind kind;
+  bool is_paired;
   int index;  // of the segment
   Table::Entry segment;
   int panel;  // the first
@@ -83,12 +85,14 @@ static_assert(sizeof(Shared) + 128 <= 227 << 10);
 __device__ Task decode_task(const Params& params, const Table& table, int number) {
   const int segments = table.size();
   const int runs = params.gate_up_panels() / params.task_panels;
-  if (number < segments * runs) {
-    return {Task::kGateUp, number / runs, table[number / runs], number % runs * params.task_panels};
-  }
+  const auto task_of = [&](Task::Kind kind, int index, int panel) {
+    return Task{kind, table[index].count() <= kPairChoices, index, table[index], panel};
+  };
+  if (number < segments * runs)
+    return task_of(Task::kGateUp, number / runs, number % runs * params.task_panels);
   number -= segments * runs;
   if (number >= segments * kDownTasks) return {Task::kNone};
-  return {Task::kDown, number / kDownTasks, table[number / kDownTasks], number % kDownTasks * kMultipliers};
+  return task_of(Task::kDown, number / kDownTasks, number % kDownTasks * kMultipliers);
 }
 
 // A block's first two tasks are fixed, which spares the smallest steps a trip to the queue.
@@ -96,7 +100,11 @@ __device__ void copy_weights(const Params& params, Shared& shared) {
   const ops::ExpertWeights& weights = params.args.weights;
   const int down_steps = weights.inner / kTileDepth;
   unsigned round = 0;
+  const Pace pace;
   const auto begin_round = [&](int steps) -> auto& {
+    // So that every block has its first round before any has its second.
+    if (round < std::size(shared.weights))
+      pace.wait_after(round * sizeof(shared.weights[0]), [] { return false; });
     auto& stage = shared.weights[shared.weight_turns.wait_until_empty(round)];
     if (lane_id() == 0)
       shared.weight_turns.filling(round).arrive_expecting(kMultipliers * steps * sizeof(Mxfp4Step));
@@ -146,47 +154,64 @@ __device__ void for_each_task(Shared& shared, GateUp gate_up, Down down) {
 }
 
 template <int kSteps, typename InputAt>
-__device__ void multiply_round(Shared& shared, unsigned round, Sums (&sums)[kPanelTiles], InputAt input_at) {
-  const auto& weights = shared.weights[shared.weight_turns.wait_until_full(round)][warp_id()];
-  Mxfp4Step::Fetched fetched[kSteps];
-#pragma unroll
-  for (int i = 0; i < kSteps; ++i) fetched[i] = weights[i].read();
-  fence_shared_for_async();
-  shared.weight_turns.release(round);
-#pragma unroll
-  for (int i = 0; i < kSteps; ++i) {
-    const Strip input = input_at(i);
-    Tile tiles[kPanelTiles];
-    unpack_step<Mxfp4Step>(fetched[i], tiles);
-#pragma unroll
-    for (int t = 0; t < kPanelTiles; ++t) multiply_add(sums[t], tiles[t], input);
+__device__ void multiply_round(Shared& shared, const Task& task, unsigned round, Sums (&sums)[kPanelTiles],
+                               InputAt input_at) {
+  const Mxfp4Step* steps = shared.weights[shared.weight_turns.wait_until_full(round)][warp_id()];
+  const auto release = [&] {
+    fence_shared_for_async();
+    shared.weight_turns.release(round);
+  };
+  if (task.is_paired) {
+    multiply_paired<kSteps>(sums, steps, input_at, release);
+  } else {
+    multiply_plain<kSteps>(sums, steps, input_at, release);
   }
 }
 
-__device__ uint32_t transpose_pairs(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
+__device__ void store_outputs(const Params& params, const Table& table, const Task& task,
+                              const Sums (&sums)[kPanelTiles]) {
+  const int index = task.is_paired ? strip_part() % kPairChoices : strip_row();
+  const bool stores = index < task.segment.count();
+  Bf16* out = params.outputs + table.choice(task.segment, stores ? index : 0) * kWidth +
+              (task.panel + warp_id()) * kPanelRows;
+  if (task.is_paired) {
+#pragma unroll
+    for (int t = 0; t < kPanelTiles; ++t) {
+      const Bf16 value = narrow(paired_total(sums[t]));
+      if (stores) out[t * kTileRows + sum_row(strip_part())] = value;
+    }
+    return;
+  }
+#pragma unroll
+  for (int strip = 0; strip < kPanelStrips; ++strip) {
+    const float* values = sums[strip / 2].values + strip % 2 * 2;
+    const uint32_t pair =
+        transpose_pairs(pack_pair(values[0] * Mxfp4Step::kSumScale, values[1] * Mxfp4Step::kSumScale));
+    if (stores) reinterpret_cast<uint32_t*>(out)[strip * 4 + strip_part()] = pair;
+  }
 }
 
+// Idle columns multiply zeros, which takes less of the power that limits the clock.
 __device__ void multiply_tasks(const Params& params, Shared& shared) {
   unsigned round = 0;
   unsigned down_tasks = 0;
-  // Lanes past the segment's end multiply zeros, which takes less of the power that limits the clock.
-  const auto has_choice = [](const Task& task) { return strip_row() < task.segment.count(); };
-  const auto own_choice = [&](const Task& task) {
-    return shared.table.choice(task.segment, min(strip_row(), task.segment.count() - 1));
-  };
   const auto gate_up = [&](const Task& task) {
-    const Bf16* from = params.args.in.row<Bf16>(own_choice(task) / params.args.top_k) +
+    const Column column{task.is_paired, task.segment.count()};
+    const int choice = shared.table.choice(task.segment, min(column.choice(), column.choices - 1));
+    const Bf16* from = params.args.in.row<Bf16>(choice / params.args.top_k) +
                        warp_id() * kGateUpSteps * kTileDepth + strip_part() * kVector;
     Strip inputs[kGateUpSteps];
 #pragma unroll
     for (int i = 0; i < kGateUpSteps; ++i)
-      inputs[i] = has_choice(task) ? load_packed(from + i * kTileDepth) : Strip{};
+      inputs[i] = column.takes(i) ? load_packed(from + i * kTileDepth) : Strip{};
+    if (task.is_paired) {
+#pragma unroll
+      for (Strip& input : inputs) input = scaled_for_pairs(input);
+    }
 #pragma unroll 1
     for (int panel = 0; panel < params.task_panels; ++panel, ++round) {
       Sums sums[kPanelTiles] = {};
-      multiply_round<kGateUpSteps>(shared, round, sums, [&](int i) { return inputs[i]; });
+      multiply_round<kGateUpSteps>(shared, task, round, sums, [&](int i) { return inputs[i]; });
       auto& handed = shared.handed[shared.sum_turns.wait_until_empty(round)].sums[warp_id()];
 #pragma unroll
       for (int t = 0; t < kPanelTiles; ++t) handed[t][lane_id()] = sums[t];
@@ -194,39 +219,40 @@ __device__ void multiply_tasks(const Params& params, Shared& shared) {
     }
   };
   const auto down = [&](const Task& task) {
-    const Bf16* hidden = shared.handed[shared.hidden_turns.wait_until_full(down_tasks)].hidden;
+    const Column column{task.is_paired, task.segment.count()};
+    const Bf16* hidden = shared.handed[shared.hidden_turns.wait_until_full(down_tasks)].hidden +
+                         column.choice() * params.hidden_stride();
     Sums sums[kPanelTiles] = {};
 #pragma unroll 1
     for (int depth = 0; depth < params.args.weights.inner; depth += kDownDepth) {
-      const Bf16* from = has_choice(task) ? hidden + strip_row() * params.hidden_stride() + depth
-                                          : reinterpret_cast<const Bf16*>(shared.zeros);
-      multiply_round<kDownSteps>(shared, round++, sums, [&](int i) {
+      multiply_round<kDownSteps>(shared, task, round++, sums, [&](int i) {
+        const Bf16* from = column.takes(i) ? hidden + depth : reinterpret_cast<const Bf16*>(shared.zeros);
         return load_packed(from + strip_part() * kVector + i * kTileDepth);
       });
     }
     shared.hidden_turns.release(down_tasks++);
-    auto* out = reinterpret_cast<uint32_t*>(params.outputs + own_choice(task) * kWidth +
-                                            (task.panel + warp_id()) * kPanelRows);
-#pragma unroll
-    for (int strip = 0; strip < kPanelStrips; ++strip) {
-      const float* values = sums[strip / 2].values + strip % 2 * 2;
-      const uint32_t pair =
-          transpose_pairs(pack_pair(values[0] * Mxfp4Step::kSumScale, values[1] * Mxfp4Step::kSumScale));
-      if (has_choice(task)) out[strip * 4 + strip_part()] = pair;
-    }
+    store_outputs(params, shared.table, task, sums);
   };
   for_each_task(shared, gate_up, down);
 }
 
-__device__ void activate_panel(const Params& params, const Shared& shared, const Task& task, int panel,
+// A paired segment's hidden values are stored as its down product wants them.
+__device__ void activate_panel(const Params& params, const Table& table, const Task& task, int panel,
                                const Sums (&sums)[kPanelTiles]) {
+  const auto activate = [&](float gate, float up, float scale, int row, int index) {
+    const Bf16 value = narrow(scale * gated_activation(gate, up, params.args.activation));
+    if (index < task.segment.count())
+      params.hidden[table.choice(task.segment, index) * params.args.weights.inner + panel * kTileRows + row] =
+          value;
+  };
+  if (task.is_paired) {
+    return activate(paired_total(sums[0]), paired_total(sums[1]), kPairedScale, sum_row(strip_part()),
+                    strip_part() % kPairChoices);
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float value = gated_activation(sums[0].values[i] * Mxfp4Step::kSumScale,
-                                         sums[1].values[i] * Mxfp4Step::kSumScale, params.args.activation);
-    if (sum_col(i) >= task.segment.count()) continue;
-    params.hidden[shared.table.choice(task.segment, sum_col(i)) * params.args.weights.inner +
-                  panel * kTileRows + sum_row(i)] = narrow(value);
+    activate(sums[0].values[i] * Mxfp4Step::kSumScale, sums[1].values[i] * Mxfp4Step::kSumScale, 1,
+             sum_row(i), sum_col(i));
   }
 }
 
@@ -246,7 +272,7 @@ __device__ void help_tasks(const Params& params, Shared& shared) {
       for (int i = 0; i < kMultipliers * kPanelTiles; ++i)
         add(sums[i % kPanelTiles], handed.sums[i / kPanelTiles][i % kPanelTiles][lane_id()]);
       shared.sum_turns.release(round);
-      activate_panel(params, shared, task, panel, sums);
+      activate_panel(params, shared.table, task, panel, sums);
       ++stored;
     }
     __syncwarp();
@@ -259,8 +285,10 @@ __device__ void help_tasks(const Params& params, Shared& shared) {
     }
     shared.hidden_turns.wait_until_empty(turn);
     const int inner = params.args.weights.inner;
+#pragma unroll 1
     for (int token = 0; token < task.segment.count(); ++token) {
       const Bf16* from = params.hidden + shared.table.choice(task.segment, token) * inner;
+#pragma unroll 1
       for (int col = lane_id() * kVector; col < inner; col += kLanes * kVector)
         copy_to_shared(handed.hidden + token * params.hidden_stride() + col, from + col, true);
     }
@@ -276,6 +304,7 @@ __device__ void leave(Progress& progress, int segments) {
   __threadfence();
   const int before = uniform(lane_id() == 0 ? static_cast<int>(atomicAdd(&progress.leavers, 1)) : 0);
   if (before + 1 < (kHelpers + 1) * gridDim.x) return;
+#pragma unroll 1
   for (int segment = lane_id(); segment < segments; segment += kLanes) progress.hidden_panels[segment] = 0;
   progress.tickets = progress.leavers = 0;
 }

@@ -1,7 +1,7 @@
 // linear for up to 16 tokens, where the floor is reading the weights once.
 // Layout:   a block has up to 64 of the weight's rows, or for a narrow matrix a cluster of two has them, and
 //           halves the depth. Warps take turns along it. Each has one buffer, which it refills itself, so
-//           they never meet until the end. The buffers are first filled before the wait for the input.
+//           they never meet until the end. The buffers are first filled, in turn, before the input is there.
 // Numerics: float32 sums in a fixed order.
 // Tried:    on an H200, blocks small enough for two products to overlap take 29 us for 90 MB, against 20:
 //           some multiprocessors get two blocks of one product, and finish last. Prefetching into L2 lost 3%
@@ -11,6 +11,8 @@
 #include "backend/cuda/cluster_launch.h"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
+#include "backend/cuda/pace.cuh"
+#include "backend/cuda/row_shares.h"
 #include "backend/cuda/tensor_map.h"
 #include "backend/gpu/vectors.cuh"
 
@@ -25,7 +27,6 @@ constexpr int kTurnDepth = kTurnBoxes * kBoxCols;
 constexpr int kTurnSteps = kTurnDepth / kTileDepth;
 constexpr int kMostWholeDepth = 1536;    // of a narrow matrix
 constexpr int kBufferBytes = 170 << 10;  // which leaves room for the small kernel before this one
-constexpr int kRowBytes = kBoxCols * sizeof(Bf16);
 
 struct Params {
   CUtensorMap weights;
@@ -33,7 +34,7 @@ struct Params {
   int rows;   // of a block, a multiple of 8
   int parts;  // of the depth, 1 or 2
 
-  CAUSEWAY_HOST_DEVICE int buffer_bytes() const { return kTurnBoxes * rows * kRowBytes; }
+  CAUSEWAY_HOST_DEVICE int buffer_bytes() const { return kTurnBoxes * rows * kBoxRowBytes; }
   __device__ int sum_stride() const { return rows + 4; }
 };
 
@@ -41,7 +42,25 @@ struct Params {
 struct alignas(1024) Barriers {
   Barrier filled[kMostWarps];
   Barrier posted;
+  Barrier has_inputs;
 };
+
+__device__ void store_quad(const ops::LinearArgs& args, int token, int first, const float (&sums)[4]) {
+  const auto rounded = static_cast<int>(args.out.empty() ? 0 : args.out.cols);
+  if (first + 4 <= rounded) {
+    *reinterpret_cast<uint2*>(args.out.row<Bf16>(token) + first) =
+        make_uint2(pack_pair(sums[0], sums[1]), pack_pair(sums[2], sums[3]));
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (first + i < rounded) {
+      args.out.row<Bf16>(token)[first + i] = narrow(sums[i]);
+    } else if (first + i < args.weight.rows) {
+      args.precise_out.row<float>(token)[first + i - rounded] = sums[i];
+    }
+  }
+}
 
 template <int kStrips>
 class Block {
@@ -60,7 +79,6 @@ class Block {
 
   __device__ void run() {
     start();
-    await_inputs();
     Sums sums[kMostTiles][kStrips] = {};
 #pragma unroll 1
     for (int phase = 0; turn_ < end_; ++phase) {
@@ -83,16 +101,29 @@ class Block {
   }
   __device__ float* sums_of(int warp) const { return reinterpret_cast<float*>(buffer(warp)); }
 
+  // The first warp is not held back, and tells the others when there is no longer a kernel to spare.
   __device__ void start() const {
+    const Pace pace;
     if (lane_id() == 0) {
       barriers_.filled[warp_id()].init(1);
-      if (warp_id() == 0) barriers_.posted.init(1);
+      if (warp_id() == 0) {
+        barriers_.posted.init(1);
+        barriers_.has_inputs.init(1);
+      }
       Barrier::publish();
       if (warp_id() == 0) barriers_.posted.arrive_expecting(tokens_ * params_.rows * sizeof(float));
-      if (turn_ < end_) copy_turn();
+    }
+    __syncthreads();
+    if (params_.parts > 1) arrive_in_cluster();
+    if (turn_ < end_ && lane_id() == 0) {
+      pace.wait_after(warp_id() * params_.buffer_bytes(), [&] { return barriers_.has_inputs.has_ended(0); });
+      copy_turn();
     }
     __syncwarp();
-    if (params_.parts > 1) synchronise_cluster();
+    await_inputs();
+    if (thread_id() == 0) barriers_.has_inputs.arrive();
+    __syncwarp();
+    if (params_.parts > 1) await_cluster();
   }
 
   __device__ void copy_turn() const {
@@ -100,7 +131,7 @@ class Block {
     filled.arrive_expecting(params_.buffer_bytes());
 #pragma unroll
     for (int box = 0; box < kTurnBoxes; ++box) {
-      stream_box(buffer(warp_id()) + box * params_.rows * kRowBytes, &params_.weights, first_row_,
+      stream_box(buffer(warp_id()) + box * params_.rows * kBoxRowBytes, &params_.weights, first_row_,
                  turn_ * kTurnDepth + box * kBoxCols, filled);
     }
   }
@@ -126,7 +157,7 @@ class Block {
 #pragma unroll
       for (int step = 0; step < kTurnSteps; ++step) {
         auto& box =
-            *reinterpret_cast<Box<kMostRows>*>(buffer(warp_id()) + step / 2 * params_.rows * kRowBytes);
+            *reinterpret_cast<Box<kMostRows>*>(buffer(warp_id()) + step / 2 * params_.rows * kBoxRowBytes);
         const Bf16* own = box.run(strip_row(), run_of(step)) + t * kTileRows * kBoxCols;
         const Tile tile{{load_packed(own), load_packed(own + second)}};
 #pragma unroll
@@ -136,30 +167,27 @@ class Block {
   }
 
   __device__ void add_up() const {
-    const ops::LinearArgs& args = params_.args;
-    const auto rounded = static_cast<int>(args.out.empty() ? 0 : args.out.cols);
-    for (int token = warp_id(); token < tokens_; token += warps_) {
-      for (int row = lane_id(); row < params_.rows; row += kLanes) {
-        float sum = 0;
+    const int row_quads = params_.rows / 4;
+#pragma unroll 1
+    for (int quad = thread_id(); quad < tokens_ * row_quads; quad += static_cast<int>(blockDim.x)) {
+      const int token = quad / row_quads;
+      const int row = quad % row_quads * 4;
+      Sums sums{};
 #pragma unroll
-        for (int warp = 0; warp < kMostWarps; ++warp)
-          sum += warp < warps_ ? sums_of(warp)[token * params_.sum_stride() + row] : 0;
-        float* others = sums_of(warps_) + token * params_.rows + row;
-        if (part_ > 0) {
-          post_to_block(0, others, sum, barriers_.posted);
-          continue;
-        }
-        if (params_.parts > 1) {
-          barriers_.posted.wait(0);
-          sum += *others;
-        }
-        const int col = first_row_ + row;
-        if (col < rounded) {
-          args.out.row<Bf16>(token)[col] = narrow(sum);
-        } else if (col < args.weight.rows) {
-          args.precise_out.row<float>(token)[col - rounded] = sum;
-        }
+      for (int warp = 0; warp < kMostWarps; ++warp) {
+        if (warp < warps_)
+          add(sums, *reinterpret_cast<const Sums*>(sums_of(warp) + token * params_.sum_stride() + row));
       }
+      Sums* others = reinterpret_cast<Sums*>(sums_of(warps_)) + quad;
+      if (part_ > 0) {
+        post_to_block(0, others, sums, barriers_.posted);
+        continue;
+      }
+      if (params_.parts > 1) {
+        barriers_.posted.wait(0);
+        add(sums, *others);
+      }
+      store_quad(params_.args, token, first_row_ + row, sums.values);
     }
   }
 
@@ -187,11 +215,7 @@ bool try_streamed_linear(const Queue& queue, const ops::LinearArgs& args) {
   const int64_t tokens = args.in.rows;
   if (tokens > 2 * kStripRows) return false;
   queue.log->note("linear", {weight.rows, weight.cols}, tokens, "hopper stream");
-  const auto rows_with = [&](int parts) {
-    const int clusters = queue.multiprocessors / parts;
-    const int64_t waves = ceil_div(weight.rows, clusters * kMostRows);
-    return static_cast<int>(round_up(ceil_div(weight.rows, clusters * waves), 8));
-  };
+  const auto rows_with = [&](int parts) { return rows_of_cluster(queue, weight.rows, parts, kMostRows); };
   // Few rows would make small buffers, and read as much of the input as of the weights.
   const int parts = rows_with(1) <= kTileRows && weight.cols > kMostWholeDepth ? 2 : 1;
   const int rows = rows_with(parts);

@@ -1,16 +1,16 @@
 // linear for 17 to 64 tokens, where the floor is still reading the weights once.
-// Layout:   a block, or a cluster of two that halve the depth, has an equal run of the weight's rows. They
-// are
-//           the left operand. A block asks for as many as its shared memory holds before it waits for its
-//           input.
+// Layout:   a block, or a cluster of two that halve the depth, has an equal run of the weight's rows, as
+//           the left operand. A block fills its shared memory with them while it waits for its
+//           input. In a cluster each finishes half of the tokens, and posts its other sums to its partner.
 // Numerics: float32 sums in a fixed order.
-// Tried:    on an H200, clusters of four lost 1% of a step at 64 tokens, and at 128 cuBLASLt wins by 5% of
-// one.
+// Tried:    on an H200, clusters of four lost 1% of a step at 64 tokens. At 128, cuBLASLt wins 5% of a step.
 #include <algorithm>
 
 #include "backend/cuda/cluster_launch.h"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
+#include "backend/cuda/pace.cuh"
+#include "backend/cuda/row_shares.h"
 #include "backend/cuda/tensor_map.h"
 #include "backend/gpu/vectors.cuh"
 
@@ -21,9 +21,8 @@ constexpr int kMostGroups = 4;
 constexpr int kMostRows = kMostGroups * kGroupRows;
 constexpr int kMostTokens = 64;
 constexpr int kMostStages = 32;
-constexpr int kStageBytes = 200 << 10;  // in all
+constexpr int kBufferBytes = 216 << 10;  // which leaves room for the small kernel before this one
 constexpr int kMostParts = 2;
-constexpr int kRowBytes = kBoxCols * sizeof(Bf16);
 
 struct Params {
   CUtensorMap weights;
@@ -32,43 +31,56 @@ struct Params {
   int rows;   // of a cluster, a multiple of 8
   int parts;  // blocks in a cluster
   int stages;
-
-  CAUSEWAY_HOST_DEVICE int sum_stride() const { return rows + 4; }
 };
 
-// The stages follow. Each is a box of weights and then a box of inputs, and in the end they hold the sums.
+// The stages follow, each a box of weights and then a box of inputs, and after them the partner's sums.
 struct alignas(1024) Barriers {
   Barrier filled[kMostStages];
   Barrier emptied[kMostStages];
+  Barrier posted;
+  Barrier has_inputs;
 };
 
-__device__ float4 load_from_block(const float* address, int block) {
-  float4 loaded;
-  asm volatile(
-      "{.reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, "
-      "[remote];}"
-      : "=f"(loaded.x), "=f"(loaded.y), "=f"(loaded.z), "=f"(loaded.w)
-      : "r"(shared_address(address)), "r"(block)
-      : "memory");
-  return loaded;
+// A warp's sums, for `rows` of the 16 weight rows from `first_row`.
+template <int kStrips>
+__device__ void store_strips(const ops::LinearArgs& args, int first_token, int first_row, int rows,
+                             const Sums (&sums)[kStrips]) {
+  const auto rounded = static_cast<int>(args.out.empty() ? 0 : args.out.cols);
+  const auto tokens = static_cast<int>(args.in.rows) - first_token;
+#pragma unroll 1
+  for (int half = 0; half < min(rows, kTileRows) / kStripRows; ++half) {
+    const int first = first_row + half * kStripRows;
+    const auto sum_at = [&](int s, int i) { return half == 0 ? sums[s].values[i] : sums[s].values[2 + i]; };
+    if (first + kStripRows <= rounded) {
+      Bf16* to = args.out.row<Bf16>(first_token + strip_row()) + first + sum_col(0);
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s, to += kStripRows * args.out.stride) {
+        const uint32_t pair = transpose_pairs(pack_pair(sum_at(s, 0), sum_at(s, 1)));
+        if (s * kStripRows + strip_row() < tokens) *reinterpret_cast<uint32_t*>(to) = pair;
+      }
+      continue;
+    }
+    const int col = first + sum_row(0);
+    const auto store_column = [&](auto* to, int64_t stride, auto convert) {
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) {
+        const int token = i / 2 * kStripRows + sum_col(i % 2);
+        if (token < tokens) to[token * stride] = convert(sum_at(i / 2, i % 2));
+      }
+    };
+    if (col < rounded) {
+      store_column(args.out.row<Bf16>(first_token) + col, args.out.stride,
+                   [](float sum) { return narrow(sum); });
+    } else if (col < args.weight.rows) {
+      store_column(args.precise_out.row<float>(first_token) + (col - rounded), args.precise_out.stride,
+                   [](float sum) { return sum; });
+    }
+    __syncwarp();
+  }
 }
 
-__device__ void store_quad(const ops::LinearArgs& args, int token, int first, float4 sums) {
-  const auto rounded = static_cast<int>(args.out.empty() ? 0 : args.out.cols);
-  if (first + 4 <= rounded) {
-    *reinterpret_cast<uint2*>(args.out.row<Bf16>(token) + first) =
-        make_uint2(pack_pair(sums.x, sums.y), pack_pair(sums.z, sums.w));
-    return;
-  }
-  const float values[] = {sums.x, sums.y, sums.z, sums.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (first + i < rounded) {
-      args.out.row<Bf16>(token)[first + i] = narrow(values[i]);
-    } else if (first + i < args.weight.rows) {
-      args.precise_out.row<float>(token)[first + i - rounded] = values[i];
-    }
-  }
+CAUSEWAY_HOST_DEVICE constexpr int posted_bytes(int rows, int tokens) {
+  return round_up(rows, kTileRows) * (tokens / kMostParts) * static_cast<int>(sizeof(float));
 }
 
 template <int kTokens>
@@ -89,52 +101,59 @@ class Block {
     if (thread_id() < params_.stages) {
       barriers_.filled[thread_id()].init(1);
       barriers_.emptied[thread_id()].init(multiplying_warps * kLanes);
-      Barrier::publish();
-    }
-    __syncthreads();
-    Sums sums[kTokens / kStripRows] = {};
-    const bool multiplies = uniform(warp_id()) < multiplying_warps;
-    if (multiplies) {
-      await_inputs();
-      multiply_boxes(sums);
-    } else {
-      copy_boxes();
-    }
-    __syncthreads();
-    if (multiplies) {
-#pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) {
-        const int row = warp_id() * kTileRows + sum_row(i % 4);
-        if (row < params_.rows) partial(i / 4 * kStripRows + sum_col(i % 4))[row] = sums[i / 4].values[i % 4];
+      if (thread_id() == 0) {
+        barriers_.posted.init(1);
+        barriers_.has_inputs.init(1);
       }
+      Barrier::publish();
+      if (thread_id() == 0) barriers_.posted.arrive_expecting(posted_bytes(params_.rows, kTokens));
     }
-    add_parts();
+    __syncthreads();
+    if (params_.parts > 1) arrive_in_cluster();
+    const bool copies = uniform(warp_id()) == multiplying_warps;
+    if (copies) copy_boxes();
+    if (params_.parts > 1) await_cluster();
+    if (copies) return;
+    if (thread_id() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&params_.inputs));
+    await_inputs();
+    if (thread_id() == 0) barriers_.has_inputs.arrive();
+    if (thread_id() < min(params_.stages, boxes_)) copy_inputs(thread_id(), thread_id());
+    __syncwarp();
+    Sums sums[kStrips] = {};
+    multiply_boxes(sums);
+    finish(sums);
   }
 
  private:
+  static constexpr int kStrips = kTokens / kStripRows;
+
   __device__ std::byte* stage(int index) const {
-    return reinterpret_cast<std::byte*>(&barriers_ + 1) + index * (params_.rows + kTokens) * kRowBytes;
+    return reinterpret_cast<std::byte*>(&barriers_ + 1) + index * (params_.rows + kTokens) * kBoxRowBytes;
   }
-  __device__ float* partial(int token) const {
-    return reinterpret_cast<float*>(stage(0)) + token * params_.sum_stride();
+
+  __device__ void copy_inputs(int box, int index) const {
+    copy_box(stage(index) + params_.rows * kBoxRowBytes, &params_.inputs, 0, (first_box_ + box) * kBoxCols,
+             barriers_.filled[index]);
   }
 
   __device__ void copy_boxes() const {
+    const Pace pace;
     const auto copy_weights = [&](int box, int index) {
-      barriers_.filled[index].arrive_expecting((params_.rows + kTokens) * kRowBytes);
+      barriers_.filled[index].arrive_expecting((params_.rows + kTokens) * kBoxRowBytes);
       stream_box(stage(index), &params_.weights, first_row_, (first_box_ + box) * kBoxCols,
                  barriers_.filled[index]);
     };
-    const auto copy_inputs = [&](int box, int index) {
-      copy_box(stage(index) + params_.rows * kRowBytes, &params_.inputs, 0, (first_box_ + box) * kBoxCols,
-               barriers_.filled[index]);
-    };
-    const bool starts = lane_id() < min(params_.stages, boxes_);
-    if (starts) copy_weights(lane_id(), lane_id());
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&params_.inputs));
-    await_inputs();
-    if (starts) copy_inputs(lane_id(), lane_id());
     if (lane_id() == 0) {
+#pragma unroll 1
+      for (int box = 0; box < min(params_.stages, boxes_); ++box) {
+        pace.wait_after(box * params_.rows * kBoxRowBytes, [&] { return barriers_.has_inputs.has_ended(0); });
+        copy_weights(box, box);
+      }
+    }
+    __syncwarp();
+    await_inputs();
+    if (lane_id() == 0) {
+#pragma unroll 1
       for (int box = params_.stages, index = 0, phase = 0; box < boxes_; ++box) {
         barriers_.emptied[index].wait(phase);
         copy_weights(box, index);
@@ -148,6 +167,7 @@ class Block {
   // The last warpgroup may read past the weights' box, and those sums are never stored.
   __device__ void multiply_boxes(Sums (&sums)[kTokens / kStripRows]) const {
     pin(sums);
+#pragma unroll 1
     for (int box = 0, index = 0, last = 0, phase = 0; box < boxes_; ++box) {
       const auto& both = *reinterpret_cast<const Box<kMostRows + kTokens>*>(stage(index));
       barriers_.filled[index].wait(phase);
@@ -167,30 +187,32 @@ class Block {
     pin(sums);
   }
 
-  __device__ void add_parts() const {
-    if (params_.parts == 1)
-      __syncthreads();
-    else
-      synchronise_cluster();
-    const int row_quads = params_.rows / 4;
-    const int quads = static_cast<int>(params_.args.in.rows) * row_quads;
-    const int end = quads * (part_ + 1) / params_.parts;
-#pragma unroll 2
-    for (int quad = quads * part_ / params_.parts + thread_id(); quad < end;
-         quad += static_cast<int>(blockDim.x)) {
-      const float* own = partial(quad / row_quads) + quad % row_quads * 4;
-      float4 parts[kMostParts] = {};
+  __device__ void finish(const Sums (&sums)[kStrips]) const {
+    const int rows = params_.rows - uniform(warp_id()) * kTileRows;
+    if (rows <= 0) return;
+    constexpr int kOwn = kStrips / kMostParts;
+    const auto strip_of = [&](int part, int s) {
+      Sums strip;
 #pragma unroll
-      for (int part = 0; part < kMostParts; ++part) {
-        if (part < params_.parts)
-          parts[part] = part == part_ ? *reinterpret_cast<const float4*>(own) : load_from_block(own, part);
-      }
-      store_quad(params_.args, quad / row_quads, first_row_ + quad % row_quads * 4,
-                 scale_add4(parts[0], 1, parts[1], 1));
-    }
-    // A block's shared memory must outlive the others' reads.
+      for (int i = 0; i < 4; ++i) strip.values[i] = part == 0 ? sums[s].values[i] : sums[kOwn + s].values[i];
+      return strip;
+    };
+    auto& posted = reinterpret_cast<Sums(*)[kOwn][kLanes]>(stage(params_.stages))[warp_id()];
     if (params_.parts > 1) {
-      asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+#pragma unroll
+      for (int s = 0; s < kOwn; ++s)
+        post_to_block(1 - part_, &posted[s][lane_id()], strip_of(1 - part_, s), barriers_.posted);
+      barriers_.posted.wait(0);
+    }
+#pragma unroll 1
+    for (int part = part_; part < kMostParts; part += params_.parts) {
+      Sums own[kOwn];
+#pragma unroll
+      for (int s = 0; s < kOwn; ++s) {
+        own[s] = strip_of(part, s);
+        if (params_.parts > 1) add(own[s], posted[s][lane_id()]);
+      }
+      store_strips(params_.args, part * kOwn * kStripRows, first_row_ + params_.rows - rows, rows, own);
     }
   }
 
@@ -203,34 +225,31 @@ class Block {
 };
 
 template <int kTokens>
-__global__ void __maxnreg__(64) thin_linear_kernel(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(80) thin_linear_kernel(const __grid_constant__ Params params) {
   Block<kTokens>(params).run();
 }
 
 template <int kTokens>
 void launch(const Queue& queue, const ops::LinearArgs& args) {
   const ops::Weight& weight = args.weight;
-  const auto rows_with = [&](int parts) {
-    const int clusters = queue.multiprocessors / parts;
-    const int64_t waves = ceil_div(weight.rows, clusters * kMostRows);
-    return static_cast<int>(round_up(ceil_div(weight.rows, clusters * waves), 8));
-  };
+  const auto rows_with = [&](int parts) { return rows_of_cluster(queue, weight.rows, parts, kMostRows); };
   // Two parts read half as much of the input for each weight, and cost a meeting.
   const int parts = rows_with(1) < 2 * kTokens && weight.cols >= 8 * kBoxCols ? kMostParts : 1;
   const int rows = rows_with(parts);
-  const int stage_bytes = (rows + kTokens) * kRowBytes;
+  const int stage_bytes = (rows + kTokens) * kBoxRowBytes;
   const int64_t blocks = ceil_div(weight.rows, rows) * parts;
+  // The last warpgroup's operand may reach past the stages.
+  const int end_bytes = std::max(kGroupRows * kBoxRowBytes, (parts - 1) * posted_bytes(rows, kTokens));
   const int stages = std::clamp<int>(
-      std::min<int64_t>(kStageBytes / stage_bytes, ceil_div(weight.cols, kBoxCols * parts)), 2, kMostStages);
-  Params params{map_boxes({weight.data, weight.dtype, weight.rows, weight.cols, weight.cols}, rows),
-                map_boxes(args.in, kTokens),
-                args,
-                rows,
-                parts,
-                stages};
-  const size_t shared_bytes =
-      sizeof(Barriers) + std::max<size_t>(stages * stage_bytes + kGroupRows * kRowBytes,
-                                          kTokens * params.sum_stride() * sizeof(float));
+      std::min<int64_t>((kBufferBytes - end_bytes) / stage_bytes, ceil_div(weight.cols, kBoxCols * parts)), 2,
+      kMostStages);
+  const Params params{map_boxes({weight.data, weight.dtype, weight.rows, weight.cols, weight.cols}, rows),
+                      map_boxes(args.in, kTokens),
+                      args,
+                      rows,
+                      parts,
+                      stages};
+  const size_t shared_bytes = sizeof(Barriers) + stages * stage_bytes + end_bytes;
   launch_clusters(queue, thin_linear_kernel<kTokens>,
                   {dim3(blocks), ceil_div(rows, kGroupRows) * kGroupThreads + kLanes, shared_bytes}, parts,
                   params);

@@ -3,8 +3,8 @@
 //           keys for the scores and the value columns for the output, since MLA's 512 are too many for one
 //           warp's registers. Each page is read once for all the heads in a tile.
 // Floor:    memory for single rows, arithmetic for long ones.
-// Numerics: float32 scores and sums; probabilities are rounded to bfloat16. How a context is split, and so
-//           the last bits, depends on the rest of the batch.
+// Numerics: float32 scores and sums; probabilities, and the average of each split of a context, are
+//           rounded to bfloat16. How it is split, and so the last bits, depends on the rest of the batch.
 #pragma once
 
 #include <algorithm>
@@ -65,7 +65,7 @@ struct AttentionParams {
   Matrix out;                            // [T, heads * value_width]
   Matrix log_sums;                       // [T, heads] float32, or empty
   Softmax* partial_softmaxes = nullptr;  // [key head, partial, query]
-  float* partial_sums = nullptr;         // [key head, partial, query, value], not normalised
+  Bf16* partial_averages = nullptr;      // [key head, partial, query, value]
 };
 
 // The tile that a block works on. blockIdx.y is the key head.
@@ -89,6 +89,21 @@ struct QueryTile {
   __device__ void store_log_sum(const Matrix& log_sums, int query, Softmax softmax) const {
     if (log_sums.empty()) return;
     *of_query<float>(log_sums, 1, query) = softmax.peak * std::numbers::ln2_v<float> + logf(softmax.total);
+  }
+
+  __device__ int64_t partial_of(const AttentionParams& params, int of_split, int query) const {
+    return (first_partial + of_split) * params.pass.tile_queries + query;
+  }
+
+  // Where a task leaves a query's results: with the outputs, unless they have yet to be merged.
+  __device__ Bf16* average_of(const AttentionParams& params, int query) const {
+    return splits > 1 ? params.partial_averages + partial_of(params, split, query) * params.value_width
+                      : of_query(params.out, params.value_width, query);
+  }
+
+  __device__ void store_softmax(const AttentionParams& params, int query, Softmax softmax) const {
+    if (splits == 1) return store_log_sum(params.log_sums, query, softmax);
+    params.partial_softmaxes[partial_of(params, split, query)] = softmax;
   }
 };
 
@@ -289,15 +304,6 @@ __global__ void __launch_bounds__(Shape::kThreads) attention_kernel(const Attent
   });
 
   const bool leader = thread_id() % kQueryThreads == 0;
-  if (tile.splits > 1) {
-    const int64_t first = (tile.first_partial + tile.split) * Shape::kQueries;
-    if (leader) params.partial_softmaxes[first + own_query] = softmax;
-    float* partial = params.partial_sums + first * Shape::kValueWidth + first_value;
-    for_each_sum(sums, [&](int query, int value, float sum) {
-      if (query < tile.count) partial[query * Shape::kValueWidth + value] = sum;
-    });
-    return;
-  }
   // The results pass through the queries' place, so that they leave in whole vectors.
   __syncthreads();
   if (leader) shared.scales[own_query] = inverse_total(softmax);
@@ -307,8 +313,8 @@ __global__ void __launch_bounds__(Shape::kThreads) attention_kernel(const Attent
   });
   __syncthreads();
   if (own_query >= tile.count) return;
-  if (leader) tile.store_log_sum(params.log_sums, own_query, softmax);
-  Bf16* out = tile.of_query(params.out, params.value_width, own_query);
+  if (leader) tile.store_softmax(params, own_query, softmax);
+  Bf16* out = tile.average_of(params, own_query);
   for (int col = thread_id() % kQueryThreads * kVector; col < params.value_width;
        col += kQueryThreads * kVector) {
     store_packed(out + col, load_packed(shared.queries + own_query * Shape::kStride + col));
@@ -321,45 +327,62 @@ constexpr int kMergeThreads = 512;
 // however the pass was split. When n is large, several lanes share out the splits of one output.
 template <typename Shape>
 __global__ void __launch_bounds__(kMergeThreads, 2) merge_kernel(const AttentionParams params) {
+  constexpr int kInFlight = 4;
   admit_next_kernel();
   const QueryTile tile = find_tile(params.pass, true);  // the attention kernel has waited for the plan
-  await_inputs();
-  if (tile.count == 0) return;
-  const int row_quads = params.value_width / 4;
-  const int share = ceil_div(tile.count * row_quads, tile.splits);
-  const int end = min((tile.split + 1) * share, tile.count * row_quads);
+  if (tile.count == 0) return await_inputs();
+  const int row_runs = params.value_width / kVector;
+  const int share = ceil_div(tile.count * row_runs, tile.splits);
+  const int end = min((tile.split + 1) * share, tile.count * row_runs);
   int lanes = 1;
-  while (lanes < kLanes && lanes * 2 * share <= kMergeThreads) lanes *= 2;
+  while (lanes < kLanes && lanes * 2 * share <= kMergeThreads && lanes * kInFlight < tile.splits) lanes *= 2;
+  await_inputs();
 
-  for (int base = tile.split * share; base < end; base += kMergeThreads / lanes) {
-    const int quad = min(base + thread_id() / lanes, end - 1);
-    const int query = quad / row_quads;
-    const int col = quad % row_quads * 4;
+#pragma unroll 1
+  for (int base = tile.split * share; base + warp_id() * (kLanes / lanes) < end;
+       base += kMergeThreads / lanes) {
+    const int run = min(base + thread_id() / lanes, end - 1);
+    const int query = run / row_runs;
+    const int col = run % row_runs * kVector;
     Softmax merged{kNoScore, 0};
-    float4 sum = make_float4(0, 0, 0, 0);
-    const auto absorb = [&](Softmax other, float4 other_sum) {
-      const float peak = fmaxf(merged.peak, other.peak);
-      const float own_scale = exp2f(merged.peak - peak);
-      const float other_scale = exp2f(other.peak - peak);
-      merged = {peak, merged.total * own_scale + other.total * other_scale};
-      sum = scale_add4(sum, own_scale, other_sum, other_scale);
+    Vector sum{};
+    const auto rise_to = [&](float peak) {
+      const float shrink = fast_exp2(merged.peak - peak);
+      merged = {peak, merged.total * shrink};
+      sum = scaled(sum, shrink);
     };
-#pragma unroll 4
-    for (int split = thread_id() % lanes; split < tile.splits; split += lanes) {
-      const int64_t index = (tile.first_partial + split) * Shape::kQueries + query;
-      absorb(params.partial_softmaxes[index],
-             *reinterpret_cast<const float4*>(params.partial_sums + index * Shape::kValueWidth + col));
+#pragma unroll 1
+    for (int first = thread_id() % lanes; first < tile.splits; first += lanes * kInFlight) {
+      Softmax softmaxes[kInFlight];
+      Strip averages[kInFlight];
+      float peak = merged.peak;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int64_t index = tile.partial_of(params, min(first + i * lanes, tile.splits - 1), query);
+        softmaxes[i] = params.partial_softmaxes[index];
+        averages[i] = load_packed(params.partial_averages + index * params.value_width + col);
+        peak = fmaxf(peak, softmaxes[i].peak);
+      }
+      rise_to(peak);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float weight =
+            first + i * lanes < tile.splits ? softmaxes[i].total * fast_exp2(softmaxes[i].peak - peak) : 0;
+        merged.total += weight;
+        add_scaled(sum, weight, widen(averages[i]));
+      }
     }
+#pragma unroll 1
     for (int mask = 1; mask < lanes; mask *= 2) {
-      absorb({shuffle_xor(merged.peak, mask), shuffle_xor(merged.total, mask)},
-             make_float4(shuffle_xor(sum.x, mask), shuffle_xor(sum.y, mask), shuffle_xor(sum.z, mask),
-                         shuffle_xor(sum.w, mask)));
+      rise_to(fmaxf(merged.peak, shuffle_xor(merged.peak, mask)));
+      merged.total += shuffle_xor(merged.total, mask);
+#pragma unroll
+      for (float& value : sum.values) value += shuffle_xor(value, mask);
     }
     if (thread_id() % lanes == 0 && base + thread_id() / lanes < end) {
       if (col == 0) tile.store_log_sum(params.log_sums, query, merged);
-      const float scale = inverse_total(merged);
-      *reinterpret_cast<uint2*>(tile.of_query(params.out, params.value_width, query) + col) =
-          make_uint2(pack_pair(sum.x * scale, sum.y * scale), pack_pair(sum.z * scale, sum.w * scale));
+      store_vector(tile.of_query(params.out, params.value_width, query) + col,
+                   scaled(sum, inverse_total(merged)));
     }
   }
 }
@@ -411,7 +434,7 @@ class Attention {
     params.pass.wanted_tasks = ceil_div(queue_.multiprocessors * resident, params.key_heads);
     const int64_t partial_queries = int64_t{params.key_heads} * params.pass.max_partials() * Shape::kQueries;
     params.partial_softmaxes = scratch.take<Softmax>(partial_queries);
-    params.partial_sums = scratch.take<float>(partial_queries * Shape::kValueWidth);
+    params.partial_averages = scratch.take<Bf16>(partial_queries * Shape::kValueWidth);
     return params;
   }
 

@@ -64,7 +64,8 @@ struct AttentionPass {
 
 // For one whole block.
 __device__ inline void plan_pass(const AttentionPass pass) {
-  constexpr int kFewestKeys = 64;  // a shorter split costs more to merge than it saves
+  constexpr int kFewestKeys = ops::kPageTokens;  // a shorter split costs more to merge than it saves
+  const auto keys_of = [&](const ops::Row& row) { return round_up(pass.reach.keys(row), kFewestKeys); };
   const auto tiles_of = [&](const ops::Row& row) {
     const bool is_skipped = row.is_padding() || (pass.reach.skips_expanded_rows && is_worth_expanding(row));
     return is_skipped ? 0 : ceil_div(row.num_tokens * pass.group, pass.tile_queries);
@@ -73,7 +74,7 @@ __device__ inline void plan_pass(const AttentionPass pass) {
   long long work = 0;
   for (int index = thread_id(); index < pass.num_rows; index += threads) {
     const ops::Row row = pass.rows[index];
-    work += static_cast<long long>(tiles_of(row)) * pass.reach.keys(row);
+    work += static_cast<long long>(tiles_of(row)) * keys_of(row);
   }
   const long long share =
       Max{}(ceil_div(block_reduce(work), pass.wanted_tasks), static_cast<long long>(kFewestKeys));
@@ -84,7 +85,8 @@ __device__ inline void plan_pass(const AttentionPass pass) {
     const ops::Row row = index < pass.num_rows ? pass.rows[index] : ops::Row{SlotId::kNone, 0, 0, 0};
     const int tiles = tiles_of(row);
     // Rounding mostly down keeps a pass of equal rows within one wave of blocks.
-    const int splits = max(1, static_cast<int>((pass.reach.keys(row) + share / 4) / share));
+    const int splits =
+        keys_of(row) <= 2 * kFewestKeys ? 1 : max(1, static_cast<int>((keys_of(row) + share / 4) / share));
     const long long tasks = static_cast<long long>(tiles) * splits;
     const auto scan = block_scan(splits > 1 ? tasks << 32 | tasks : tasks);
     const long long before = placed + scan.before;

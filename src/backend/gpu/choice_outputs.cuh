@@ -10,22 +10,25 @@ namespace causeway::gpu {
 __device__ inline Vector weighted_sum(const ChoiceOutputs& outputs, int64_t token, int64_t col) {
   constexpr int kInFlight = 16;
   Vector sum{};
+  const int first_choice = static_cast<int>(token) * outputs.top_k;
+  const Bf16* column = outputs.values + col;
+#pragma unroll 1
   for (int first = 0; first < outputs.top_k; first += kInFlight) {
     ops::ExpertChoice choices[kInFlight];
-    int64_t rows[kInFlight];
+    uint32_t rows[kInFlight];
     Strip values[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      rows[i] = token * outputs.top_k + min(per_lane(first) + i, outputs.top_k - 1);
+      rows[i] = first_choice + min(per_lane(first) + i, outputs.top_k - 1);
       choices[i] = outputs.choices[rows[i]];
     }
     if (outputs.places != nullptr) {
 #pragma unroll
-      for (int64_t& row : rows) row = outputs.places[row];
+      for (uint32_t& row : rows) row = outputs.places[row];
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
-      values[i] = load_packed(outputs.values + rows[i] * outputs.width + col);
+      values[i] = load_packed(column + uint64_t{rows[i]} * static_cast<uint32_t>(outputs.width));
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const bool counts = per_lane(first) + i < outputs.top_k && choices[i].expert != ops::kNoExpert;

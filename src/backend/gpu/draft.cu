@@ -1,5 +1,6 @@
 // The ops that make drafts.
 #include "backend/gpu/elementwise.cuh"
+#include "backend/gpu/embed.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/reduce.cuh"
 #include "backend/gpu/vectors.cuh"
@@ -29,28 +30,28 @@ struct BeginDraft : ops::BeginDraftArgs {
   }
 };
 
-constexpr int kThreads = 256;
+constexpr int kSliceThreads = 256;
 constexpr int kThreadTokens = 8;
-constexpr int kSliceTokens = kThreads * kThreadTokens;
+constexpr int kSliceTokens = kSliceThreads * kThreadTokens;
+constexpr int kMostUnsliced = kMaxBlockThreads * kThreadTokens;  // one block scores such a vocabulary
 constexpr RankKey kNotFinite = ~RankKey{0};
 
 struct ProposeParams {
   ops::ProposeArgs args;
-  RankKey* bests;  // [drafters, slices]
-
-  CAUSEWAY_HOST_DEVICE int slices() const { return ceil_div(static_cast<int>(args.base.cols), kSliceTokens); }
+  ops::EmbedArgs embedding;  // may be empty
+  int slices;                // 0 if there are none
+  RankKey* bests;            // [drafters, slices]
 
   __device__ bool extends(const ops::Drafter& drafter) const {
     return !is_padding(drafter, args.slots) && args.slots.state(drafter.slot).draft.count >= args.index;
   }
 };
 
-// The best score in one slice of a drafter's vocabulary.
-__global__ void __launch_bounds__(kThreads) score_kernel(const ProposeParams params) {
+// The best score of this thread's tokens in the block's slice, or 0.
+template <int kThreads>
+__device__ RankKey score_tokens(const ProposeParams& params, const ops::Drafter& drafter) {
   const ops::ProposeArgs& args = params.args;
-  admit_next_kernel();
-  await_inputs();
-  const int first = static_cast<int>(blockIdx.y) * kSliceTokens + thread_id();
+  const int first = static_cast<int>(blockIdx.y) * kThreads * kThreadTokens + thread_id();
   const auto vocab = static_cast<int>(args.base.cols);
   float logits[kThreadTokens];
 #pragma unroll
@@ -58,8 +59,7 @@ __global__ void __launch_bounds__(kThreads) score_kernel(const ProposeParams par
     const int token = min(first + i * kThreads, vocab - 1);
     logits[i] = args.base.row<float>(blockIdx.x)[token] + args.bias.row<float>(blockIdx.x)[token];
   }
-  const ops::Drafter drafter = args.drafters[blockIdx.x];
-  if (!params.extends(drafter)) return;
+  if (!params.extends(drafter)) return 0;
   const int length = args.slots.state(drafter.slot).length;
   RankKey best = 0;
 #pragma unroll
@@ -73,13 +73,22 @@ __global__ void __launch_bounds__(kThreads) score_kernel(const ProposeParams par
     }
     best = Max{}(best, isnan(0 * score) ? kNotFinite : rank_key(score, token));
   }
-  best = block_reduce(best, Max{});
+  return best;
+}
+
+__global__ void __launch_bounds__(kSliceThreads) score_kernel(const ProposeParams params) {
+  admit_next_kernel();
+  await_inputs();
+  const RankKey best =
+      block_reduce(score_tokens<kSliceThreads>(params, params.args.drafters[blockIdx.x]), Max{});
   if (thread_id() == 0) params.bests[blockIdx.x * gridDim.y + blockIdx.y] = best;
 }
 
+template <bool kSliced>
 __global__ void __launch_bounds__(kMaxBlockThreads) extend_kernel(const ProposeParams params) {
   const ops::ProposeArgs& args = params.args;
   admit_next_kernel();
+  const ops::Drafter drafter = args.drafters[blockIdx.x];
   await_inputs();
   float logit = 0;
   for (int col = thread_id() * kVector; col < args.hidden.cols + args.markov.cols;
@@ -89,28 +98,30 @@ __global__ void __launch_bounds__(kMaxBlockThreads) extend_kernel(const ProposeP
                              : args.markov.row<Bf16>(blockIdx.x) + (col - args.hidden.cols);
     logit += dot(load_vector(values), load_vector(args.confidence_weight + col));
   }
-  const ops::Drafter drafter = args.drafters[blockIdx.x];
-  const bool extends = params.extends(drafter);
   RankKey best = 0;
-  for (int slice = thread_id(); extends && slice < params.slices(); slice += kMaxBlockThreads) {
-    best = Max{}(best, params.bests[blockIdx.x * params.slices() + slice]);
+  if constexpr (kSliced) {
+    for (int slice = thread_id(); slice < params.slices; slice += kMaxBlockThreads)
+      best = Max{}(best, params.bests[blockIdx.x * params.slices + slice]);
+  } else {
+    best = score_tokens<kMaxBlockThreads>(params, drafter);
   }
   best = block_reduce(best, Max{});
   const float confidence = 1 / (1 + expf(-block_reduce(logit) - args.confidence_bias));
+  const bool grows = best != 0 && best != kNotFinite && !isnan(confidence);
+  const TokenId token = grows ? key_index(best) : 0;
+  const ops::EmbedArgs& embedding = params.embedding;
+  for (int col = thread_id() * kVector; col < embedding.out.cols; col += kMaxBlockThreads * kVector)
+    embed_run(embedding, token, blockIdx.x, col);
   if (thread_id() != 0) return;
 
-  TokenId token = 0;
-  if (extends) {
-    ops::Draft& draft = args.slots.state(drafter.slot).draft;
-    draft.sampled = drafter.temperature > 0;
-    draft.count = args.index;
-    if (best != kNotFinite && !isnan(confidence)) {
-      token = draft.tokens[args.index] = key_index(best);
-      draft.confidences[args.index] = confidence;
-      draft.count += 1;
-    }
-  }
   args.previous.tokens[blockIdx.x].id = token;
+  if (best == 0) return;
+  ops::Draft& draft = args.slots.state(drafter.slot).draft;
+  draft.sampled = drafter.temperature > 0;
+  draft.count = args.index + (grows ? 1 : 0);
+  if (!grows) return;
+  draft.tokens[args.index] = token;
+  draft.confidences[args.index] = confidence;
 }
 
 // A block for each drafter; a thread tries every so many of the places where an earlier match could end.
@@ -154,13 +165,15 @@ void begin_draft(const Queue& queue, const ops::BeginDraftArgs& args) {
   queue.settle();
 }
 
-void propose(const Queue& queue, const ops::ProposeArgs& args) {
-  queue.log->note("propose", {args.base.cols}, args.base.rows, "sliced");
+void propose(const Queue& queue, const ops::ProposeArgs& args, const ops::EmbedArgs& embedding) {
+  const int slices =
+      args.base.cols > kMostUnsliced ? ceil_div(static_cast<int>(args.base.cols), kSliceTokens) : 0;
+  queue.log->note("propose", {args.base.cols}, args.base.rows, slices > 0 ? "sliced" : "block per drafter");
   Scratch scratch = queue.scratch;
-  ProposeParams params{args, nullptr};
-  params.bests = scratch.take<RankKey>(args.base.rows * params.slices());
-  queue.launch(score_kernel, {dim3(args.base.rows, params.slices()), kThreads}, params);
-  queue.launch(extend_kernel, {dim3(args.base.rows), kMaxBlockThreads}, params);
+  const ProposeParams params{args, embedding, slices, scratch.take<RankKey>(args.base.rows * slices)};
+  queue.launch(score_kernel, {dim3(args.base.rows, slices), kSliceThreads}, params);
+  queue.launch(slices > 0 ? extend_kernel<true> : extend_kernel<false>,
+               {dim3(args.base.rows), kMaxBlockThreads}, params);
 }
 
 void propose_ngram(const Queue& queue, const ops::ProposeNgramArgs& args) {

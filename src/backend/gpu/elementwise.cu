@@ -1,6 +1,7 @@
 // The ops in which each output element needs a few input elements.
 #include "backend/gpu/activate.cuh"
 #include "backend/gpu/elementwise.cuh"
+#include "backend/gpu/embed.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/vectors.cuh"
 #include "base/random.h"
@@ -10,12 +11,7 @@ namespace {
 
 struct Embed : ops::EmbedArgs {
   __device__ void operator()(int64_t token, int64_t col) const {
-    const int64_t row = batch.tokens[token].id - first_id;
-    Strip values{};
-    if (row >= 0 && row < table.rows) {
-      values = load_packed(reinterpret_cast<const Bf16*>(table.data) + row * table.cols + col);
-    }
-    store_packed(out.row<Bf16>(token) + col, values);
+    embed_run(*this, batch.tokens[token].id, token, col);
   }
 };
 

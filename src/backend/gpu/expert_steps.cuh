@@ -88,6 +88,14 @@ struct Mxfp4Step {
     return {words[stored_lane(strip_row(), strip_part())], scales[strip_row()]};
   }
 
+  // The weights times 2^-126.
+  __device__ static Strip unscaled(uint32_t word) {
+    constexpr uint32_t kFields = 0x81c081c0U;
+    constexpr uint32_t kThreeShifts = 1 << 3 | 1 << 8 | 1 << 14;  // whose copies never meet
+    return {word & kFields, (word >> 3 | word << 29) & kFields, (word >> 6 | word << 26) & kFields,
+            (word & 0x001b001bU) * kThreeShifts & kFields};
+  }
+
   __device__ static Strip unpack(const Fetched& fetched, int strip) {
     const uint32_t word = fetched.words.of_strip[strip];
 #if defined(__HIP__)
@@ -96,10 +104,7 @@ struct Mxfp4Step {
     // Two strips' scales become exponent fields at once, and the product takes either half for free.
     const uint32_t scales =
         (strip % 2 == 0 ? uint32_t{fetched.scales} << 7 : fetched.scales >> 1) & 0x7f807f80U;
-    constexpr uint32_t kFields = 0x81c081c0U;
-    constexpr uint32_t kThreeShifts = 1 << 3 | 1 << 8 | 1 << 14;  // whose copies never meet
-    Strip weights{word & kFields, (word >> 3 | word << 29) & kFields, (word >> 6 | word << 26) & kFields,
-                  (word & 0x001b001bU) * kThreeShifts & kFields};
+    Strip weights = unscaled(word);
 #pragma unroll
     for (uint32_t& pair : weights.pairs) pair = scale_pair(pair, scales, strip / 2);
     return weights;

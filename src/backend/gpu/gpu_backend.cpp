@@ -205,6 +205,16 @@ class GpuBackend final : public ops::Backend {
     gpu::route(queue_, routing, collectives_->fuse_or_run(gather), activation);
   }
 
+  void gather_and_norm(const ops::AllGatherArgs& gather, const ops::RmsNormArgs& args) override {
+    const FusedGather fused = collectives_->fuse_or_run(gather);
+    if (fused.ranks == 0) return rms_norm(args);
+    gpu::gather_and_norm(queue_, fused, args);
+  }
+
+  void propose_and_embed(const ops::ProposeArgs& proposal, const ops::EmbedArgs& embedding) override {
+    gpu::propose(queue_, proposal, embedding);
+  }
+
   void mla(const ops::MlaArgs& args) override {
     if (!tuned_ || !tuned_->mla(queue_, args)) gpu::mla(queue_, args);
   }

@@ -27,7 +27,8 @@ void with_attention_for(int head_dim, Visit visit) {
 }
 
 struct PrepareParams {
-  ops::GqaArgs args;
+  ops::RotaryAttention args;
+  ops::LayerCache cache;
   ops::Window window;  // takes the place of the cache, if it has blocks
   AttentionPasses passes;
 };
@@ -37,7 +38,7 @@ constexpr int kPrepareThreads = 512;
 // A warp takes one head of q, k or v at a time, and a lane the two elements that rotate together.
 __global__ void __launch_bounds__(kPrepareThreads) prepare_kernel(const PrepareParams params) {
   __shared__ float2 rotations[ops::kMaxGqaHeadDim / 2];
-  const ops::GqaArgs& args = params.args;
+  const ops::RotaryAttention& args = params.args;
   admit_next_kernel();
   const int index = static_cast<int>(blockIdx.x) - AttentionPasses::kPlanningBlocks;
   const ops::Token token = index < 0 ? ops::Token{0, SlotId::kNone, 0} : args.batch.tokens[index];
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_kernel(const PrepareP
   __syncthreads();
 
   Bf16* page = is_ring ? params.window.block_of<Bf16>(token.slot, token.position)
-                       : args.cache.page_of<Bf16>(token.slot, token.position);
+                       : params.cache.page_of<Bf16>(token.slot, token.position);
   await_inputs();
   for (int head = warp_id(); head < args.heads + 2 * args.kv_heads; head += kPrepareThreads / kLanes) {
     Bf16* from = args.qkv.row<Bf16>(index) + head * args.head_dim;
@@ -143,16 +144,16 @@ void store_keys(const Queue& queue, const PrepareParams& params) {
                params);
 }
 
-void store_and_attend(const Queue& queue, const char* op, const ops::GqaArgs& args,
-                      const ops::Window& window) {
+void store_and_attend(const Queue& queue, const char* op, const ops::RotaryAttention& args,
+                      const ops::LayerCache& cache, const ops::Window& window) {
   AttentionParams params = grouped_params(args.kv_heads, args.head_dim, args.qkv, args.out);
-  params.cache = args.cache;
+  params.cache = cache;
   params.window = window;
   params.pass.reach.window = window.positions;
   with_attention_for(args.head_dim, [&]<typename Chosen>() {
     Scratch scratch = queue.scratch;
     const Chosen attention(queue, scratch, args.batch, args.heads, params);
-    store_keys(queue, {args, window, attention.passes()});
+    store_keys(queue, {args, cache, window, attention.passes()});
     attention.run(op);
   });
 }
@@ -173,24 +174,15 @@ int64_t scratch_bytes(const Queue& queue, int rows, int heads, int head_dim) {
 
 }  // namespace
 
-void gqa(const Queue& queue, const ops::GqaArgs& args) { store_and_attend(queue, "gqa", args, {}); }
+void gqa(const Queue& queue, const ops::GqaArgs& args) {
+  store_and_attend(queue, "gqa", args, args.cache, {});
+}
 
 void window_attention(const Queue& queue, const ops::WindowAttentionArgs& args) {
-  const ops::GqaArgs grouped{.batch = args.batch,
-                             .heads = args.heads,
-                             .kv_heads = args.kv_heads,
-                             .head_dim = args.head_dim,
-                             .qkv = args.qkv,
-                             .query_gain = args.query_gain,
-                             .key_gain = args.key_gain,
-                             .epsilon = args.epsilon,
-                             .frequencies = args.frequencies,
-                             .rope_scale = args.rope_scale,
-                             .out = args.out};
   if (args.out.empty()) {
-    store_keys(queue, {grouped, args.window, {}});
+    store_keys(queue, {args, {}, args.window, {}});
   } else {
-    store_and_attend(queue, "window_attention", grouped, args.window);
+    store_and_attend(queue, "window_attention", args, {}, args.window);
   }
 }
 

@@ -1,6 +1,7 @@
 // MLA's two products with a small matrix for each head.
-// Layout:   a block has 32 rows of one head's matrix in registers, fetched while the kernel before it still
-//           runs, and passes tiles of 32 tokens by them. The whole depth is in flight at once.
+// Layout:   a block has some rows of one head's matrix in registers, fetched while the kernel before it still
+//           runs, and passes groups of tokens by them. The results leave through shared memory, in whole
+//           lines.
 // Numerics: float32 sums in a fixed order.
 #include "backend/gpu/head_products.h"
 
@@ -15,9 +16,8 @@ using ops::kMlaHeadDim;
 using ops::kMlaLatent;
 
 constexpr int kThreads = 128;
-constexpr int kBlockRows = kThreads / kLanes * kStripRows;
-constexpr int kTiles = 2;
-constexpr int kBlockTokens = kTiles * kTileRows;
+constexpr int kWarps = kThreads / kLanes;
+constexpr int kGroupTokens = 16;
 
 struct Params {
   Matrix in;
@@ -29,88 +29,110 @@ struct Params {
   int out_head_stride;
 };
 
-template <int kDepth>
+// A block has kRows rows. Without kAdmitsEarly, no kernel starts until the one before this has finished.
+template <int kDepth, int kRows, bool kAdmitsEarly>
 __global__ void __launch_bounds__(kThreads) head_product_kernel(const Params params) {
   constexpr int kSteps = kDepth / kTileDepth;
+  constexpr int kTiles = kRows / kWarps / kTileRows;  // of a warp
+  constexpr int kStrips = kGroupTokens / kStripRows;
   constexpr int kStride = kDepth + kTileDepth;  // keeps load_strip's rows in different banks
-  constexpr int kRowRuns = kDepth / kVector;
-  __shared__ __align__(16) Bf16 inputs[kBlockTokens * kStride];
+  constexpr int kResultStride = kRows + 4;
+  constexpr int kInputRuns = kDepth / kVector;
+  constexpr int kResultRuns = kRows / kVector;
+  constexpr int kOwnResults = kGroupTokens * kResultRuns / kThreads;
+  __shared__ __align__(16) Bf16 inputs[kCopyStages][kGroupTokens * kStride];
+  __shared__ __align__(16) float results[kGroupTokens * kResultStride];
+  if (kAdmitsEarly) admit_next_kernel();
   const auto head = static_cast<int>(blockIdx.z);
-  const int first_row = static_cast<int>(blockIdx.x) * kBlockRows + warp_id() * kStripRows;
-  const Bf16* row = params.weight + (head * params.width + first_row + strip_row()) * kDepth;
-  Strip weights[kSteps];
+  const int first_row = static_cast<int>(blockIdx.x) * kRows;
+  const int warp_row = warp_id() * kTiles * kTileRows;
+  const Bf16* own_weights = params.weight +
+                            (head * params.width + first_row + warp_row + strip_row()) * kDepth +
+                            strip_part() * kVector;
+  Tile weights[kTiles][kSteps];
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step)
-    weights[step] = load_weights(reinterpret_cast<const Strip*>(row + step * kTileDepth) + strip_part());
+  for (int i = 0; i < kTiles * kTileStrips * kSteps; ++i) {
+    const int strip = i / kSteps;
+    weights[strip / kTileStrips][i % kSteps].strips[strip % kTileStrips] = load_weights(
+        reinterpret_cast<const Strip*>(own_weights + strip * kStripRows * kDepth + i % kSteps * kTileDepth));
+  }
   await_inputs();
 
-  const int first_col = head * params.out_head_stride + first_row;
   const auto last = static_cast<int>(params.in.rows) - 1;
-#pragma unroll 1
-  for (int first = static_cast<int>(blockIdx.y) * kBlockTokens; first <= last;
-       first += static_cast<int>(gridDim.y) * kBlockTokens) {
+  const auto first_token = [](int group) {
+    return static_cast<int>(blockIdx.y + group * gridDim.y) * kGroupTokens;
+  };
+  const auto copy_group = [&](int group) {
 #pragma unroll
-    for (int base = 0; base < kBlockTokens * kRowRuns; base += kThreads) {
-      const int token = (base + thread_id()) / kRowRuns;
-      const int col = (base + thread_id()) % kRowRuns * kVector;
-      copy_to_shared(inputs + token * kStride + col,
-                     params.in.row<Bf16>(min(first + token, last)) + head * params.in_head_stride + col,
-                     first + token <= last);
+    for (int base = 0; base < kGroupTokens * kInputRuns; base += kThreads) {
+      const int index = (base + thread_id()) / kInputRuns;
+      const int token = first_token(group) + index;
+      const int col = (base + thread_id()) % kInputRuns * kVector;
+      copy_to_shared(inputs[group % kCopyStages] + index * kStride + col,
+                     params.in.row<Bf16>(min(token, last)) + head * params.in_head_stride + col,
+                     token <= last);
     }
-    Bf16 gates[kTiles][4] = {};
-    if (!params.gate.empty()) {
+  };
+  const int col = thread_id() % kResultRuns * kVector;
+  const int out_col = head * params.out_head_stride + first_row + col;
+  const auto own_index = [](int i) { return (i * kThreads + thread_id()) / kResultRuns; };
+  const auto gate_of = [&](int group, int i) {
+    return params.gate.row<Bf16>(min(first_token(group) + own_index(i), last)) + out_col;
+  };
+  const auto multiply_group = [&](int group) {
+    Strip gates[kOwnResults] = {};
 #pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) {
-        const int token = min(first + i / 4 * kTileRows + sum_row(i % 4), last);
-        gates[i / 4][i % 4] = params.gate.row<Bf16>(token)[first_col + sum_col(i % 4)];
-      }
+    for (int i = 0; i < kOwnResults && !params.gate.empty(); ++i) gates[i] = load_packed(gate_of(group, i));
+    Sums sums[kTiles][kStrips] = {};
+#pragma unroll
+    for (int i = 0; i < kSteps * kStrips; ++i) {
+      const int step = i / kStrips;
+      const Strip input = load_strip(
+          inputs[group % kCopyStages] + i % kStrips * kStripRows * kStride + step * kTileDepth, kStride);
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) multiply_add(sums[t][i % kStrips], weights[t][step], input);
     }
-    await_copies();
+    for_each_sum(
+        sums, [&](int row, int index, float sum) { results[index * kResultStride + warp_row + row] = sum; });
     __syncthreads();
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) {
-      if (first + t * kTileRows > last) break;
-      Sums sums[2] = {};  // two chains of products
+    for (int i = 0; i < kOwnResults; ++i) {
+      Vector values = load_vector(results + own_index(i) * kResultStride + col);
+      const Vector gate = widen(gates[i]);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        multiply_add(sums[step % 2], load_tile(inputs + t * kTileRows * kStride + step * kTileDepth, kStride),
-                     weights[step]);
-      }
-      add(sums[0], sums[1]);
-#pragma unroll
-      for (int i = 0; i < 4 && !params.gate.empty(); ++i) sums[0].values[i] *= sigmoid(to_float(gates[t][i]));
-      const int tile_first = first + t * kTileRows;
-      store_sums(params.out.row<Bf16>(tile_first) + first_col, static_cast<int>(params.out.stride), sums[0],
-                 last + 1 - tile_first);
+      for (int j = 0; j < kVector && !params.gate.empty(); ++j) values[j] *= sigmoid(gate[j]);
+      if (const int token = first_token(group) + own_index(i); token <= last)
+        store_vector(params.out.row<Bf16>(token) + out_col, values);
     }
-    __syncthreads();
-  }
+  };
+  const int groups = ceil_div(last + 1 - first_token(0), static_cast<int>(gridDim.y) * kGroupTokens);
+  for_each_stage(groups, copy_group, multiply_group);
 }
 
-template <int kDepth>
-void launch(const Queue& queue, const char* op, int heads, const Params& params) {
+// `resident` blocks fit on a multiprocessor, and all are in one wave.
+template <int kDepth, int kRows, bool kAdmitsEarly>
+void launch(const Queue& queue, const char* op, int heads, int resident, const Params& params) {
   queue.log->note(op, {params.width, kDepth}, params.in.rows, "weights in registers");
-  const int row_blocks = params.width / kBlockRows;
-  const auto enough = static_cast<unsigned>(ceil_div(12 * queue.multiprocessors, row_blocks * heads));
-  queue.launch(
-      head_product_kernel<kDepth>,
-      {dim3(row_blocks, std::min(blocks_for(params.in.rows, kBlockTokens), enough), heads), kThreads},
-      params);
+  const int row_blocks = params.width / kRows;
+  const unsigned most = std::max(1, resident * queue.multiprocessors / (row_blocks * heads));
+  queue.launch(head_product_kernel<kDepth, kRows, kAdmitsEarly>,
+               {dim3(row_blocks, std::min(blocks_for(params.in.rows, kGroupTokens), most), heads), kThreads},
+               params);
 }
 
 }  // namespace
 
 void absorb_queries(const Queue& queue, const ops::MlaArgs& args, const Matrix& absorbed) {
-  launch<kMlaHeadDim>(
-      queue, "mla key_up", args.heads,
+  launch<kMlaHeadDim, 128, false>(
+      queue, "mla key_up", args.heads, 3,
       {args.query.slice_rows(0, absorbed.rows), ops::kMlaQueryDim,
        reinterpret_cast<const Bf16*>(args.key_up.data), kMlaLatent, Matrix{}, absorbed, ops::kMlaCached});
 }
 
 void apply_values(const Queue& queue, const ops::MlaArgs& args, const Matrix& averages) {
-  launch<kMlaLatent>(queue, "mla value_up", args.heads,
-                     {averages, kMlaLatent, reinterpret_cast<const Bf16*>(args.value_up.data), kMlaHeadDim,
-                      args.gate, args.out, kMlaHeadDim});
+  launch<kMlaLatent, 64, true>(queue, "mla value_up", args.heads, 2,
+                               {averages, kMlaLatent, reinterpret_cast<const Bf16*>(args.value_up.data),
+                                kMlaHeadDim, args.gate, args.out, kMlaHeadDim});
 }
 
 }  // namespace causeway::gpu

@@ -22,18 +22,28 @@ constexpr int kPartWarps = kKdaDim / kLanes;
 
 using Log = ops::KdaHeadLog<Bf16>;
 
-// This thread's q-th four keys.
-template <typename Float>
-__device__ auto& quad_of(Float* keys, int q) {
-  using Quad = std::conditional_t<std::is_const_v<Float>, const float4, float4>;
-  return reinterpret_cast<Quad*>(keys)[q * kRowThreads + thread_id() % kRowThreads];
-}
-
 // A thread's share of one head's matrix. The two halves of its update round alike wherever they are called.
+// Neighbouring lanes have neighbouring keys, which suits device memory, or with kSharesKeys the same keys of
+// other rows, which halves the cost of reading a token's vectors from shared memory.
+template <bool kSharesKeys>
 struct StateShare {
+  static constexpr int kWarpRows = kLanes / kRowThreads;
+  static constexpr int kKeyLanes = kSharesKeys ? kWarpRows : 1;  // between the threads of a row
+
   float4 quads[kRowsPerThread][kQuads];
 
-  __device__ static int value_at(int r) { return r * kRowsAtOnce + thread_id() / kRowThreads; }
+  __device__ static int row_thread() { return lane_id() / kKeyLanes % kRowThreads; }
+  __device__ static int value_at(int r) {
+    return r * kRowsAtOnce +
+           (kSharesKeys ? warp_id() * kWarpRows + lane_id() % kWarpRows : thread_id() / kRowThreads);
+  }
+
+  // This thread's q-th four keys.
+  template <typename Float>
+  __device__ static auto& quad_of(Float* keys, int q) {
+    using Quad = std::conditional_t<std::is_const_v<Float>, const float4, float4>;
+    return reinterpret_cast<Quad*>(keys)[q * kRowThreads + row_thread()];
+  }
 
   template <typename Visit>
   __device__ void for_each(Visit visit) {
@@ -69,8 +79,12 @@ struct StateShare {
   // The product of each of this thread's rows with a vector.
   __device__ void read(const float* vector, float (&results)[kRowsPerThread]) {
     for (float& result : results) result = 0;
-    for_each([&](int r, int q, float4& quad) { results[r] += dot4(quad, quad_of(vector, q)); });
-    for (float& result : results) result = group_reduce<kRowThreads>(result);
+    for_each(
+        [&](int r, int q, float4& quad) { results[r] = add_dot4(results[r], quad, quad_of(vector, q)); });
+#pragma unroll
+    for (int mask = kRowThreads / 2; mask > 0; mask /= 2) {
+      for (float& result : results) result += shuffle_xor(result, mask * kKeyLanes);
+    }
   }
 };
 
@@ -188,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, kCrowd == Crowd::kFew && kTokens > 1
   Log* log = kLogs ? args.state.log<Bf16>(row.slot, head) : nullptr;
   if (kIsEarly) DecayProjection::fetch(args, head);
   const bool fresh = row.position == 0;
-  StateShare matrix;
+  StateShare<kLogs> matrix;
   matrix.load(state, fresh);
   Convolution convolution{constants, {}};
   if (part < kKdaParts && !fresh) {
@@ -258,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, kCrowd == Crowd::kFew && kTokens > 1
     matrix.read(inputs[t][kKeyPart], deltas);
 #pragma unroll
     for (int r = 0; r < kRowsPerThread; ++r) {
-      deltas[r] = betas[t] * (inputs[t][kValuePart][StateShare::value_at(r)] - deltas[r]);
+      deltas[r] = betas[t] * (inputs[t][kValuePart][matrix.value_at(r)] - deltas[r]);
     }
     if (!kLogs) __syncthreads();  // the key is then read again, since there are no registers to keep it in
     matrix.write(inputs[t][kKeyPart], deltas);
@@ -266,9 +280,9 @@ __global__ void __launch_bounds__(kThreads, kCrowd == Crowd::kFew && kTokens > 1
     if (!kLogs) matrix.store(state);
 #pragma unroll
     for (int r = 0; r < kRowsPerThread; ++r) {
-      if (thread_id() % kRowThreads != 0) break;
-      outputs[t][StateShare::value_at(r)] = results[r];
-      if (kLogs) log->delta[t][StateShare::value_at(r)] = deltas[r];
+      if (matrix.row_thread() != 0) break;
+      outputs[t][matrix.value_at(r)] = results[r];
+      if (kLogs) log->delta[t][matrix.value_at(r)] = deltas[r];
     }
   }
   __syncthreads();
@@ -292,7 +306,7 @@ __global__ void __launch_bounds__(kThreads, 2) commit_kernel(const ops::KdaCommi
   const int head = static_cast<int>(blockIdx.x);
   ops::KdaHeadState& state = *args.state.head(verdict.slot, head);
   const Log& log = *args.state.log<Bf16>(verdict.slot, head);
-  StateShare matrix;
+  StateShare<false> matrix;
   matrix.load(state, false);
 
   const int part = thread_id() / kKdaDim;
@@ -318,7 +332,7 @@ __global__ void __launch_bounds__(kThreads, 2) commit_kernel(const ops::KdaCommi
   for (int t = 0; t < verdict.emitted; ++t) {
     float deltas[kRowsPerThread];
 #pragma unroll
-    for (int r = 0; r < kRowsPerThread; ++r) deltas[r] = terms[2][t][StateShare::value_at(r)];
+    for (int r = 0; r < kRowsPerThread; ++r) deltas[r] = terms[2][t][matrix.value_at(r)];
     matrix.decay(terms[0][t]);
     matrix.write(terms[1][t], deltas);
   }

@@ -68,12 +68,13 @@ void verify(const Queue& queue, const ops::VerifyArgs& args);
 void kda_commit(const Queue& queue, const ops::KdaCommitArgs& args);
 void begin_draft(const Queue& queue, const ops::BeginDraftArgs& args);
 void window_attention(const Queue& queue, const ops::WindowAttentionArgs& args);
-void propose(const Queue& queue, const ops::ProposeArgs& args);
+void propose(const Queue& queue, const ops::ProposeArgs& args, const ops::EmbedArgs& embedding = {});
 void propose_ngram(const Queue& queue, const ops::ProposeNgramArgs& args);
 void add_positions(const Queue& queue, const ops::AddPositionsArgs& args);
 void image_attention(const Queue& queue, const ops::ImageAttentionArgs& args);
 void gelu(const Queue& queue, const ops::GeluArgs& args);
 void norm(const Queue& queue, const NormParams& params);
+void gather_and_norm(const Queue& queue, const FusedGather& gather, const ops::RmsNormArgs& args);
 void add(const Queue& queue, const Matrix& in, const Matrix& addend, const Matrix& out);
 void randomise(const Queue& queue, const Matrix& matrix, uint64_t seed, float deviation);
 

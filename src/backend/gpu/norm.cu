@@ -37,7 +37,47 @@ bool try_launch(const Queue& queue, const NormParams& params) {
   return true;
 }
 
+struct GatheringParams {
+  FusedGather gather;
+  ops::RmsNormArgs args;
+};
+
+constexpr int kGatheringThreads = 256;
+
+// A block for each token of each transfer. A thread normalises the runs that it gathered.
+__global__ void __launch_bounds__(kGatheringThreads) gathering_norm_kernel(const GatheringParams params) {
+  const FusedGather& gather = params.gather;
+  const ops::RmsNormArgs& args = params.args;
+  const auto width = static_cast<int>(args.in.cols);
+  const int own_col = thread_id() * kVector;
+  admit_next_kernel();
+  const Constants<1> first_gain(args.gain, {width, thread_id(), kGatheringThreads});
+  await_inputs();
+  const int64_t token = blockIdx.x;
+  if (token >= args.in.rows)
+    return gather_row(gather, gather.moves[1], gather.stand_ins[1], token - args.in.rows,
+                      [](int, const Strip&) {});
+  Vector first{};
+  float squares = 0;
+  gather_row(gather, gather.moves[0], gather.stand_ins[0], token, [&](int index, const Strip& unit) {
+    if (index < kGatheringThreads) first = widen(unit);
+    squares += dot(widen(unit), widen(unit));
+  });
+  const float scale = inverse_rms(block_reduce(squares), width, args.epsilon);
+  Bf16* out = args.out.row<Bf16>(token);
+  if (own_col < width) store_vector(out + own_col, apply_gain(first, scale, first_gain.at(own_col)));
+  for (int col = own_col + kGatheringThreads * kVector; col < width; col += kGatheringThreads * kVector)
+    store_vector(out + col, apply_gain(load_vector(args.in.row<Bf16>(token) + col), scale,
+                                       load_vector(args.gain + col)));
+}
+
 }  // namespace
+
+void gather_and_norm(const Queue& queue, const FusedGather& gather, const ops::RmsNormArgs& args) {
+  queue.log->note("rms_norm", {args.in.cols}, args.in.rows, "gathering");
+  queue.launch(gathering_norm_kernel, {dim3(2 * args.in.rows), kGatheringThreads},
+               GatheringParams{gather, args});
+}
 
 void norm(const Queue& queue, const NormParams& params) {
   const int64_t tokens = params.args.out.rows;

@@ -58,8 +58,7 @@ __global__ void __launch_bounds__(kThreads, 2) reduce_in_pieces_kernel(const Red
     }
     rounds.meet();
     for (int i = thread_id(); i < min(piece, count - params.group.rank * piece); i += kThreads) {
-      const Strip sum = rounds.sum(i, params.dtype);
-      for (int peer = 0; peer < ranks; ++peer) rounds.outbox(peer)[i] = sum;
+      rounds.send_to_all(i, rounds.sum(i, params.dtype));
     }
     rounds.meet();
     for (int i = thread_id(); i < count; i += kThreads) {

@@ -28,11 +28,17 @@ class Rounds {
     return mailboxes_[group_.rank]->units[blockIdx.x][round_ % 2][sender];
   }
 
+  __device__ void send_to_all(int index, const Strip& unit) const {
+#pragma unroll 1
+    for (int peer = 0; peer < group_.ranks; ++peer) outbox(peer)[index] = unit;
+  }
+
   // Places past the last rank hold zeros. Testing for them would spill AMD's scalar registers.
   __device__ Strip sum(int index, DType dtype) const {
     UnitSum total(dtype);
+    const Strip* first = inbox(0) + index;
 #pragma unroll
-    for (int sender = 0; sender < kMaxPeers; ++sender) total.add(inbox(sender)[index]);
+    for (int sender = 0; sender < kMaxPeers; ++sender) total.add(first[sender * kRoundUnits]);
     return total.rounded();
   }
 
@@ -70,18 +76,14 @@ __device__ inline Strip sum_over_peers(const FusedSum& fused, const Strip& part,
   const int ranks = fused.peers.ranks;
   const int own = thread_id();
   Rounds rounds(fused.peers);
-  if (!fused.in_pieces) {
-    for (int peer = 0; own < count && peer < ranks; ++peer) rounds.outbox(peer)[own] = part;
-    rounds.meet();
-    return own < count ? rounds.sum(own, DType::kBf16) : Strip{};
-  }
-  const int piece = ceil_div(count, per_lane(ranks));
-  if (own < count) rounds.outbox(own / piece)[own % piece] = part;
+  const int piece = fused.in_pieces ? ceil_div(count, per_lane(ranks)) : count;
+  if (own < count && fused.in_pieces) rounds.outbox(own / piece)[own % piece] = part;
+  if (own < count && !fused.in_pieces) rounds.send_to_all(own, part);
   rounds.meet();
-  if (own < min(piece, count - fused.peers.rank * piece)) {
-    const Strip sum = rounds.sum(own, DType::kBf16);
-    for (int peer = 0; peer < ranks; ++peer) rounds.outbox(peer)[own] = sum;
-  }
+  const bool sums = own < (fused.in_pieces ? min(piece, count - fused.peers.rank * piece) : count);
+  const Strip sum = sums ? rounds.sum(own, DType::kBf16) : Strip{};
+  if (!fused.in_pieces) return sum;
+  if (sums) rounds.send_to_all(own, sum);
   rounds.meet();
   return own < count ? rounds.inbox(own / piece)[own % piece] : Strip{};
 }
@@ -95,6 +97,7 @@ __device__ void gather_row(const FusedGather& fused, const Move& move, const Blo
     return reinterpret_cast<Strip*>(blocks.data + rank * blocks.rank_step + row * blocks.stride);
   };
   const auto for_each_unit = [&](auto with) {
+#pragma unroll 1
     for (int i = thread_id(); i < units * fused.ranks; i += static_cast<int>(blockDim.x))
       with(i / units, i % units);
   };

@@ -17,6 +17,7 @@ constexpr int kExpertsPerThread = ops::kMaxExperts / kThreads;
 // For a whole group.
 __device__ int count_above(const RankKey* keys, int count, RankKey key) {
   int above = 0;
+#pragma unroll 2
   for (int i = thread_id() % kGroupThreads; i < count; i += kGroupThreads) above += keys[i] > key ? 1 : 0;
   return group_reduce<kGroupThreads>(above);
 }
@@ -85,6 +86,7 @@ __device__ void route_token(const Params& params, int64_t token) {
     if (keys[i] >= bound) candidates[atomicAdd(&num_candidates, 1)] = keys[i];
   });
   __syncthreads();
+#pragma unroll 1
   for (int base = 0; base < num_candidates; base += kGroups) {
     const bool present = base + group < num_candidates;
     const RankKey key = present ? candidates[base + group] : 0;
@@ -95,6 +97,7 @@ __device__ void route_token(const Params& params, int64_t token) {
 
   if (warp_id() * kLanes >= args.top_k) return;
   float total = 0;
+#pragma unroll 1
   for (int rank = lane_id(); rank < args.top_k; rank += kLanes) total += scores[chosen[rank]];
   total = group_reduce<kLanes>(total);
   if (thread_id() >= args.top_k) return;
@@ -110,6 +113,7 @@ __global__ void __launch_bounds__(kThreads, 2) route_kernel(const Params params)
   await_inputs();
   const int64_t token = blockIdx.x - tokens;
   // The last threads activate, since the first have most of the gathering.
+#pragma unroll 1
   for (int64_t col = (kThreads - 1 - thread_id()) * kVector; col < params.activation.out.cols;
        col += kThreads * kVector)
     params.activation(token, col);

@@ -60,15 +60,12 @@ __device__ inline float dot(const Vector& left, const Vector& right) {
   return sum;
 }
 
-__device__ inline float dot4(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+__device__ inline float add_dot4(float sum, float4 a, float4 b) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
 
 __device__ inline float4 multiply4(float4 a, float4 b) {
   return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w);
-}
-
-__device__ inline float4 scale_add4(float4 a, float a_scale, float4 b, float b_scale) {
-  return make_float4(a.x * a_scale + b.x * b_scale, a.y * a_scale + b.y * b_scale,
-                     a.z * a_scale + b.z * b_scale, a.w * a_scale + b.w * b_scale);
 }
 
 // gain * vector * scale, the last step of every norm.
@@ -86,14 +83,14 @@ __device__ inline float sigmoid(float x) {
   return fast_inverse(1 + fast_exp2(-std::numbers::log2e_v<float> * x));
 }
 
-// limit * tanh(x / limit), to about 1e-6 of itself, with no branch. The series covers the cancellation near
-// 0.
+// limit * tanh(x / limit), to about 1e-6 of itself, or x if the limit is 0. It has no branch, and the series
+// covers the cancellation near 0.
 __device__ inline float soft_cap(float x, float limit) {
-  if (limit == 0) return x;
-  const float y = __fdividef(x, limit);
+  const float y = x * (limit == 0 ? 0 : fast_inverse(limit));
   const float square = y * y;
   const float series = x * (1 + square * (-1.0F / 3 + square * (2.0F / 15)));
-  return square < 0.02F ? series : limit * (2 * sigmoid(2 * y) - 1);
+  const float whole = limit * (2 * sigmoid(2 * y) - 1);
+  return square < 0.02F ? series : whole;
 }
 
 __device__ inline float gated_activation(float gate, float up, ops::Activation activation) {
