@@ -217,12 +217,13 @@ __device__ void store_averages(const AttentionParams& params, const QueryTile& t
     reinterpret_cast<uint32_t*>(boxes[box].run(own_query(i % 2), strip))[strip_part()] =
         pack_pair(values[0], values[1]);
   }
-  const auto own_place =
-      reinterpret_cast<uintptr_t>(tile.average_of(params, first_query + lane_id()) + first_col);
+  Bf16* first = tile.average_of(params, first_query);
+  const auto own_offset =
+      static_cast<int>(tile.average_of(params, first_query + lane_id()) - first) + first_col;
   __syncwarp();
 #pragma unroll 4
   for (int row = 0; row < min(kTileRows, tile.count - first_query); ++row) {
-    store_packed(reinterpret_cast<Bf16*>(__shfl_sync(0xffffffffU, own_place, row)) + lane_id() * kVector,
+    store_packed(first + __shfl_sync(0xffffffffU, own_offset, row) + lane_id() * kVector,
                  load_packed(boxes[lane_id() / kBoxStrips].run(first_query + row, lane_id() % kBoxStrips)));
   }
 }
