@@ -4,6 +4,7 @@
 
 #include <barrier>
 #include <chrono>
+#include <cstdlib>
 #include <functional>
 #include <thread>
 #include <vector>
@@ -202,6 +203,12 @@ void check_one_collective(Rank& rank, const ops::Place& place, uint64_t call) {
 
 class PeerMemory : public testing::Test {
  protected:
+  // Ranks that share a card must all run at once: none may queue behind another, or stop to load a kernel.
+  static void SetUpTestSuite() {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+  }
+
   void SetUp() override {
     if (!gpu_available()) GTEST_SKIP() << "no GPU back end or device";
   }
