@@ -75,7 +75,7 @@ class Settings:
 def with_every_expert_chosen(folder: Path) -> Path:
     """k3-mini as a continuous function of its activations.
 
-    In bfloat16 the batch decides near-ties in routing, and one of its four experts can move a score by 1. No
+    In bfloat16 the batch decides near-ties in routing, and one of its four experts can move a score by 2. No
     limit could tell that from a fault.
     """
     model = copy_checkpoint(K3_MINI, folder)
