@@ -12,14 +12,14 @@ from soak.run import Settings, soak
 from soak.traffic import Traffic
 
 
-@pytest.mark.parametrize(("exact", "requests"), [(True, 240), (False, 160)], ids=["float32", "bfloat16"])
-def test_a_short_soak(exact, requests):
+@pytest.mark.parametrize("exact", [True, False], ids=["float32", "bfloat16"])
+def test_a_short_soak(exact):
     if exact and not IS_EXACT:
         pytest.skip("only the CPU has float32")
-    report = soak(Settings(requests=requests, variety=40, ranks=2 if exact else 1, exact=exact))
-    assert report["requests"] >= requests
+    report = soak(Settings(requests=240, variety=40, ranks=2 if exact else 1, exact=exact))
+    assert report["requests"] >= 240
     assert report["disconnects"] > 0
-    assert report["compared"]["replies"] > 0.42 * requests
+    assert report["compared"]["replies"] > 100
     assert report["compared"]["wrong_replies"] == []
 
 
