@@ -19,16 +19,19 @@ class Cluster {
     __shared__ Barrier barriers[2];
     barriers_ = barriers;
     if (thread_id() == 0) {
-      const uint32_t row_bytes = size() * (blockDim.x / kLanes) * sizeof(float2);
       barrier(NormExchange::kBank).init(1);
       barrier(NormExchange::kRunning).init(1);
       Barrier::publish();
-      barrier(NormExchange::kBank).arrive_expecting(params.args.bank_size * row_bytes);
-      barrier(NormExchange::kRunning).arrive_expecting((params.args.bank_size > 0 ? 2 : 1) * row_bytes);
     }
     __syncwarp();
     arrive_in_cluster();
     __syncthreads();
+    if (thread_id() == 0) {
+      const uint32_t row_bytes = size() * (blockDim.x / kLanes) * sizeof(float2);
+      barrier(NormExchange::kBank).arrive_expecting(params.args.bank_size * row_bytes);
+      barrier(NormExchange::kRunning).arrive_expecting((params.args.bank_size > 0 ? 2 : 1) * row_bytes);
+    }
+    __syncwarp();
     await_cluster();
   }
 

@@ -111,7 +111,6 @@ class Block {
         barriers_.has_inputs.init(1);
       }
       Barrier::publish();
-      if (warp_id() == 0) barriers_.posted.arrive_expecting(tokens_ * params_.rows * sizeof(float));
     }
     __syncthreads();
     if (params_.parts > 1) arrive_in_cluster();
@@ -119,6 +118,7 @@ class Block {
       pace.wait_after(warp_id() * params_.buffer_bytes(), [&] { return barriers_.has_inputs.has_ended(0); });
       copy_turn();
     }
+    if (thread_id() == 0) barriers_.posted.arrive_expecting(tokens_ * params_.rows * sizeof(float));
     __syncwarp();
     await_inputs();
     if (thread_id() == 0) barriers_.has_inputs.arrive();

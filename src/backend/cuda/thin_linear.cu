@@ -106,14 +106,15 @@ class Block {
         barriers_.has_inputs.init(1);
       }
       Barrier::publish();
-      if (thread_id() == 0) barriers_.posted.arrive_expecting(posted_bytes(params_.rows, kTokens));
     }
     __syncthreads();
+    if (thread_id() == 0) barriers_.posted.arrive_expecting(posted_bytes(params_.rows, kTokens));
+    __syncwarp();
     if (params_.parts > 1) arrive_in_cluster();
     const bool copies = uniform(warp_id()) == multiplying_warps;
-    if (copies) copy_boxes();
+    if (copies) copy_first_weights();
     if (params_.parts > 1) await_cluster();
-    if (copies) return;
+    if (copies) return copy_later_boxes();
     if (thread_id() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&params_.inputs));
     await_inputs();
     if (thread_id() == 0) barriers_.has_inputs.arrive();
@@ -136,13 +137,14 @@ class Block {
              barriers_.filled[index]);
   }
 
-  __device__ void copy_boxes() const {
+  __device__ void copy_weights(int box, int index) const {
+    barriers_.filled[index].arrive_expecting((params_.rows + kTokens) * kBoxRowBytes);
+    stream_box(stage(index), &params_.weights, first_row_, (first_box_ + box) * kBoxCols,
+               barriers_.filled[index]);
+  }
+
+  __device__ void copy_first_weights() const {
     const Pace pace;
-    const auto copy_weights = [&](int box, int index) {
-      barriers_.filled[index].arrive_expecting((params_.rows + kTokens) * kBoxRowBytes);
-      stream_box(stage(index), &params_.weights, first_row_, (first_box_ + box) * kBoxCols,
-                 barriers_.filled[index]);
-    };
     if (lane_id() == 0) {
 #pragma unroll 1
       for (int box = 0; box < min(params_.stages, boxes_); ++box) {
@@ -151,6 +153,9 @@ class Block {
       }
     }
     __syncwarp();
+  }
+
+  __device__ void copy_later_boxes() const {
     await_inputs();
     if (lane_id() == 0) {
 #pragma unroll 1
