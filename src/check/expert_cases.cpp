@@ -221,7 +221,7 @@ void add_expert_cases(std::vector<Case>& cases) {
   experts({9, ops::kMaxExperts, ops::kMaxExpertsPerToken, 32, 32});
   // Scales far outside float16's range.
   for (const int32_t exponent : {-24, 24}) {
-    for (const int32_t tokens : {2, 130}) {
+    for (const int32_t tokens : {1, 2, 130}) {
       experts(
           {.tokens = tokens, .experts = 4, .top_k = 2, .width = 160, .inner = 96, .input_exponent = exponent},
           exponent < 0 ? "large_scales" : "small_scales");
@@ -246,6 +246,9 @@ void add_expert_cases(std::vector<Case>& cases) {
   for (const int32_t tokens : {1, 9, 65}) experts({tokens, 3, 2, 3584, 384}, "", kDense | kReal);
   for (const int32_t tokens : {2, 33}) experts({tokens, 4, 3, 3584, 192});
   experts({5, 3, 2, 3584, 768}, "", kGpuOnly);
+  // One token with all of K3's choices, and with too few to give every block its share.
+  for (const int32_t inner : {192, 384}) experts({1, 18, 16, 3584, inner}, "", kGpuOnly | kReplayed);
+  experts({1, 12, 11, 3584, 384}, "", kGpuOnly);
   // Experts with one or two tokens among others with more.
   experts({20, 40, 4, 3584, 384}, "", kGpuOnly | kReplayed);
   // Far more tasks than multiprocessors, and an expert that every token chooses.

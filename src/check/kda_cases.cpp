@@ -39,7 +39,8 @@ void compare_logs(Verdict& verdict, const std::string& name, const reference::Kd
   const Legend legend{.group_cols = kDim};
   verdict.compare(name + ": logged decay", got.decay, want.decay, tolerance, legend);
   verdict.compare(name + ": logged key", got.key, want.key, tolerance, legend);
-  verdict.compare(name + ": logged delta", got.delta, want.delta, tolerance, legend);
+  verdict.compare(name + ": logged value", got.value, want.value, tolerance, legend);
+  verdict.compare(name + ": logged beta", got.beta, want.beta, tolerance);
   verdict.compare(name + ": logged inputs", got.inputs, want.inputs, kExact, {.group_cols = 3 * kDim});
 }
 

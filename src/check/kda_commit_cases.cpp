@@ -34,11 +34,13 @@ ops::KdaCommitArgs commit_args(Rig& rig, const KdaCommitShape& shape, const Step
 }
 
 reference::KdaLog draw_log(Rig& rig, int32_t tokens, int32_t heads) {
-  reference::KdaLog log{rig.draw(tokens, heads * kDim, 0.5, DType::kF32),
-                        rig.draw(tokens, heads * kDim, 0.1, DType::kF32),
-                        rig.draw(tokens, heads * kDim, 0.5, DType::kF32),
-                        rig.draw(tokens, 3 * kDim * heads, 1, rig.device().activation_dtype)};
-  for (double& decay : log.decay.cells) decay = rounded(std::exp(-std::abs(decay)), DType::kF32);
+  reference::KdaLog log{
+      rig.draw(tokens, heads * kDim, 0.5, DType::kF32), rig.draw(tokens, heads * kDim, 0.1, DType::kF32),
+      rig.draw(tokens, heads * kDim, 0.5, DType::kF32), rig.draw(tokens, heads, 1, DType::kF32),
+      rig.draw(tokens, 3 * kDim * heads, 1, rig.device().activation_dtype)};
+  for (Values* shares : {&log.decay, &log.beta}) {
+    for (double& share : shares->cells) share = rounded(std::exp(-std::abs(share)), DType::kF32);
+  }
   return log;
 }
 
@@ -121,7 +123,7 @@ Call kda_commit_call(Rig& rig, const KdaCommitShape& shape) {
     const int64_t log_bytes =
         3 * kDim * (emitted * 4 + std::min(emitted, ops::kKdaTaps - 1) * size_of(dtype));
     work.bytes += shape.heads * (2.0 * sizeof(ops::KdaHeadState) + static_cast<double>(log_bytes));
-    work.flops += 2.0 * kDim * kDim * shape.heads * emitted;
+    work.flops += 5.0 * kDim * kDim * shape.heads * emitted;
     if (!rig.checking()) continue;
 
     auto& [heads, state] = wanted.emplace_back(KdaHeads(pages.addresses(), row.slot, shape.heads),

@@ -61,8 +61,8 @@ KdaLogs::KdaLogs(const ops::LayerState& addresses, SlotId slot, int32_t heads, D
     return Matrix{static_cast<std::byte*>(first), dtype, ops::kVerifyTokens, cols, cols};
   };
   const auto parts_of = [&](auto* log) {
-    return Head{rows_at(&log->decay), rows_at(&log->key), rows_at(&log->delta),
-                rows_at(&log->inputs, activation_dtype, 3 * kDim)};
+    return Head{rows_at(&log->decay), rows_at(&log->key), rows_at(&log->value),
+                rows_at(&log->beta, DType::kF32, 1), rows_at(&log->inputs, activation_dtype, 3 * kDim)};
   };
   for (int32_t head = 0; head < heads; ++head) {
     heads_.push_back(activation_dtype == DType::kF32 ? parts_of(addresses.log<float>(slot, head))
@@ -77,14 +77,15 @@ void KdaLogs::write(Rig& rig, const reference::KdaLog& log) const {
     };
     write_part(heads_[head].decay, log.decay);
     write_part(heads_[head].key, log.key);
-    write_part(heads_[head].delta, log.delta);
+    write_part(heads_[head].value, log.value);
+    write_part(heads_[head].beta, log.beta);
     write_part(heads_[head].inputs, log.inputs);
   }
 }
 
 void KdaLogs::allow_writes(Rig& rig) const {
   for (const Head& head : heads_) {
-    for (const Matrix& part : {head.decay, head.key, head.delta, head.inputs})
+    for (const Matrix& part : {head.decay, head.key, head.value, head.beta, head.inputs})
       rig.memory().allow_writes(part);
   }
 }
@@ -99,7 +100,8 @@ reference::KdaLog KdaLogs::read(Verdict& verdict, int32_t tokens) const {
     }
     return all;
   };
-  return {read_part(&Head::decay), read_part(&Head::key), read_part(&Head::delta), read_part(&Head::inputs)};
+  return {read_part(&Head::decay), read_part(&Head::key), read_part(&Head::value), read_part(&Head::beta),
+          read_part(&Head::inputs)};
 }
 
 KdaPages::KdaPages(Rig& rig, const Step& step, int32_t heads, bool far) {

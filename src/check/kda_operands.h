@@ -34,7 +34,7 @@ class KdaLogs {
 
  private:
   struct Head {
-    Matrix decay, key, delta, inputs;  // a row for each token
+    Matrix decay, key, value, beta, inputs;  // a row for each token
   };
   std::vector<Head> heads_;
 };

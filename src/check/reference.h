@@ -64,7 +64,8 @@ struct KdaTokens {
 };
 
 struct KdaLog {
-  Values decay, key, delta;  // [T, H * 128]
+  Values decay, key, value;  // [T, H * 128]
+  Values beta;               // [T, H]
   Values inputs;             // [T, (head, q k v, channel)]
 };
 

@@ -34,6 +34,16 @@ double log_decay(double z, double rate, double floor) {
   return -rate * (std::max(z, 0.0) + std::log1p(std::exp(-std::abs(z))));
 }
 
+// One head's state through one token of the log.
+void apply_delta_rule(const KdaLog& log, int64_t token, int64_t head, KdaState& state) {
+  const double* k = &log.key[token][head * kDim];
+  for (int64_t value = 0; value < kDim; ++value) {
+    const std::span<double> s = state.matrix[head].subspan(value * kDim, kDim);
+    for (int64_t key = 0; key < kDim; ++key) s[key] *= log.decay[token][head * kDim + key];
+    add_scaled(s, log.beta[token][head] * (log.value[token][head * kDim + value] - dot(s, k)), k);
+  }
+}
+
 // Attends over the first `length` rows of `cache`, whose keys and values start at the given columns.
 Vector attend(std::span<const double> query, double scale, const Values& cache, int64_t length,
               int64_t key_col, int64_t value_col, int64_t value_dim) {
@@ -89,7 +99,7 @@ Values attend_grouped(const GqaLayer& layer, const Values& qkv, int64_t first_po
 
 KdaResult kda(const KdaLayer& layer, const KdaTokens& tokens, KdaState& state) {
   Values out(tokens.qkv.rows, layer.heads * kDim);
-  KdaLog log{out, out, out, Values(out.rows, 3 * out.cols)};
+  KdaLog log{out, out, out, Values(out.rows, layer.heads), Values(out.rows, 3 * out.cols)};
   for (int64_t head = 0; head < layer.heads; ++head) {
     for (int64_t token = 0; token < out.rows; ++token) {
       const auto convolved = [&](int64_t part) {
@@ -112,16 +122,12 @@ KdaResult kda(const KdaLayer& layer, const KdaTokens& tokens, KdaState& state) {
       }
       std::ranges::copy(decay, &log.decay[token][head * kDim]);
       std::ranges::copy(k, &log.key[token][head * kDim]);
-      const double beta = sigmoid(tokens.beta_logits[token][head]);
+      std::ranges::copy(v, &log.value[token][head * kDim]);
+      log.beta[token][head] = sigmoid(tokens.beta_logits[token][head]);
+      apply_delta_rule(log, token, head, state);
 
       const std::span<double> o = out[token].subspan(head * kDim, kDim);
-      for (int64_t value = 0; value < kDim; ++value) {
-        const std::span<double> s = state.matrix[head].subspan(value * kDim, kDim);
-        for (int64_t key = 0; key < kDim; ++key) s[key] *= decay[key];
-        const double delta = log.delta[token][head * kDim + value] = beta * (v[value] - dot(s, k.data()));
-        add_scaled(s, delta, k.data());
-        o[value] = dot(s, q.data());
-      }
+      for (int64_t value = 0; value < kDim; ++value) o[value] = dot(q, &state.matrix[head][value * kDim]);
       normalise(o, layer.out_gain, layer.epsilon);
       for (int64_t i = 0; i < kDim; ++i) o[i] *= sigmoid(tokens.gate[token][head * kDim + i]);
     }
@@ -132,11 +138,7 @@ KdaResult kda(const KdaLayer& layer, const KdaTokens& tokens, KdaState& state) {
 void kda_commit(const KdaLog& log, KdaState& state) {
   for (int64_t head = 0; head < state.matrix.rows; ++head) {
     for (int64_t token = 0; token < log.key.rows; ++token) {
-      for (int64_t value = 0; value < kDim; ++value) {
-        const std::span<double> s = state.matrix[head].subspan(value * kDim, kDim);
-        for (int64_t key = 0; key < kDim; ++key) s[key] *= log.decay[token][head * kDim + key];
-        add_scaled(s, log.delta[token][head * kDim + value], &log.key[token][head * kDim]);
-      }
+      apply_delta_rule(log, token, head, state);
       for (int64_t part = 0; part < 3; ++part) {
         const std::span<double> history =
             state.history[head].subspan(part * kRemembered * kDim, kRemembered * kDim);

@@ -19,12 +19,13 @@ struct KdaHeadState {
 };
 
 // What a verify row leaves in place of changing one head's state: for each token, the terms of
-// S = S * diag(decay) + delta key^T, and the inputs of the convolution. T is the activation type.
+// its update of S (see KdaArgs), and the inputs of the convolution. T is the activation type.
 template <typename T>
 struct KdaHeadLog {
   float decay[kVerifyTokens][kKdaDim];
   float key[kVerifyTokens][kKdaDim];
-  float delta[kVerifyTokens][kKdaDim];
+  float value[kVerifyTokens][kKdaDim];
+  float beta[kVerifyTokens];
   T inputs[kVerifyTokens][3][kKdaDim];
 };
 

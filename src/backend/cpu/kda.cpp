@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/simd_targets.h"
@@ -108,7 +109,7 @@ void prepare(const ops::KdaArgs& args, int64_t token, int64_t head, ops::KdaHead
   prepared.beta = hn::GetLane(sigmoid(splat(args.beta_logits.row<float>(token)[head])));
 }
 
-// S = S decay + delta k^T for kRowsTogether rows of the state. A commit repeats exactly this.
+// S = S decay + delta k^T for kRowsTogether rows of the state.
 HWY_INLINE void update(const float* decays, const float* keys, const float* deltas, int64_t first,
                        ops::KdaHeadState& state) {
   Floats factors[kRowsTogether];
@@ -125,7 +126,7 @@ HWY_INLINE void update(const float* decays, const float* keys, const float* delt
   }
 }
 
-// Takes kRowsTogether rows of the state, from `first`, through one token.
+// Takes kRowsTogether rows of the state, from `first`, through one token. A commit repeats exactly this.
 HWY_INLINE void advance(PreparedToken& token, int64_t first, ops::KdaHeadState& state, float* out) {
   Floats recalled[kRowsTogether];
   Floats answered[kRowsTogether];
@@ -155,7 +156,8 @@ void write_log(const ops::KdaArgs& args, const ops::Row& row, int32_t head, cons
     const PreparedToken& prepared = scratch.tokens[token];
     std::ranges::copy(prepared.decay, log.decay[token]);
     std::ranges::copy(prepared.key, log.key[token]);
-    std::ranges::copy(prepared.delta, log.delta[token]);
+    std::ranges::copy(prepared.value, log.value[token]);
+    log.beta[token] = prepared.beta;
     for (int64_t part = 0; part < 3; ++part) {
       std::copy_n(args.qkv.row<float>(row.first_token + token) + (part * args.heads + head) * kDim, kDim,
                   log.inputs[token][part]);
@@ -207,10 +209,15 @@ void kda(const ops::KdaArgs& args, const Workspace& workspace) {
 }
 
 void replay(const Log& log, int32_t tokens, ops::KdaHeadState& state) {
-  for (int64_t value = 0; value < kDim; value += kRowsTogether) {
-    for (int32_t token = 0; token < tokens; ++token) {
-      update(log.decay[token], log.key[token], log.delta[token], value, state);
-    }
+  PreparedToken prepared{};  // with no query
+  float unused[kDim];
+  for (int32_t token = 0; token < tokens; ++token) {
+    std::ranges::copy(log.decay[token], prepared.decay);
+    std::ranges::copy(log.key[token], prepared.key);
+    std::ranges::copy(log.value[token], prepared.value);
+    std::ranges::transform(log.key[token], log.decay[token], prepared.decayed_key, std::multiplies<>());
+    prepared.beta = log.beta[token];
+    for (int64_t value = 0; value < kDim; value += kRowsTogether) advance(prepared, value, state, unused);
   }
   constexpr int kKept = ops::kKdaTaps - 1;
   for (int part = 0; part < 3; ++part) {

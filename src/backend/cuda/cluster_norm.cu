@@ -1,6 +1,5 @@
 // The norms for a few tokens, where one multiprocessor for each would be most of the time: a cluster of
 // blocks shares out a token's columns, and they post their partial sums into each other's shared memory.
-#include "backend/cuda/cluster_launch.h"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
 #include "backend/gpu/norm.cuh"
@@ -70,8 +69,8 @@ bool try_cluster_norm(const Queue& queue, const NormParams& params) {
     return false;
   }
   queue.log->note(params.op(), {params.width}, tokens, "hopper cluster");
-  launch_clusters(queue, params.sums_choices() ? cluster_norm_kernel<true> : cluster_norm_kernel<false>,
-                  {dim3(tokens * members), block_warps * kLanes, norm_shared_bytes(params)}, members, params);
+  queue.launch(params.sums_choices() ? cluster_norm_kernel<true> : cluster_norm_kernel<false>,
+               {dim3(tokens * members), block_warps * kLanes, norm_shared_bytes(params), members}, params);
   return true;
 }
 

@@ -11,6 +11,16 @@
 
 namespace causeway::gpu::hopper {
 
+constexpr int kMultipliers = 16;  // warps
+constexpr int kGateUpSteps = 7;   // of one warp in a round
+constexpr int kDownSteps = 6;
+constexpr int kExpertWidth = kMultipliers * kGateUpSteps * kTileDepth;
+constexpr int kDownDepth = kDownSteps * kTileDepth;
+
+inline bool has_whole_rounds(const ops::ExpertWeights& weights) {
+  return weights.is_mxfp4() && weights.width == kExpertWidth && weights.inner % kDownDepth == 0;
+}
+
 constexpr int kPairChoices = 2;
 constexpr int kPairedSteps = kStripRows / kPairChoices;
 constexpr float kPairedScale = Mxfp4Step::kSumScale;  // which also leaves the sums at their true size

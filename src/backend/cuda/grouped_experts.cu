@@ -1,15 +1,13 @@
 // MXFP4 experts for many tokens each, on warpgroup products.
 // Layout:   the weights are the left operand, unpacked in registers, so the width of a product is the
-// segment's
-//           token count rounded up to 16. One warpgroup copies weights and gathers inputs; each warp of the
-//           other two has a panel. Blocks take (segment, eight panels) in turn. A lane's weights are eight
-//           consecutive ones, where the instruction expects four pairs that lie eight apart. So inputs are
-//           stored with each run of 32 transposed as a 4 x 4 matrix of pairs.
+//           segment's token count rounded up to 16. One warpgroup copies weights and gathers inputs; each
+//           warp of the other two has a panel. Blocks take (segment, eight panels) in turn. A lane's weights
+//           are eight consecutive ones, where the instruction expects four pairs that lie eight apart. So
+//           inputs are stored with each run of 32 transposed as a 4 x 4 matrix of pairs.
 // Floor:    arithmetic, from about 100 tokens an expert.
 // Numerics: as the portable kernels', but for ScaledActivation.
 // Tried:    awaiting products a step late makes the assembler serialise them for want of registers, once
-// there are
-//           several widths. Seven stages are no faster than four.
+//           there are several widths. Seven stages are no faster than four.
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
 #include "backend/gpu/choice_outputs.cuh"

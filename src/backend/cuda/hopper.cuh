@@ -152,6 +152,20 @@ __device__ inline int load_acquiring(const unsigned* counter) {
   return count;
 }
 
+// For words that other blocks await, and that say nothing of any other data.
+__device__ inline void store_relaxed(uint32_t* to, uint32_t word) {
+  asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+__device__ inline Strip load_relaxed(const Strip* from) {
+  Strip words;
+  asm volatile("ld.relaxed.gpu.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.pairs[0]), "=r"(words.pairs[1]), "=r"(words.pairs[2]), "=r"(words.pairs[3])
+               : "l"(from)
+               : "memory");
+  return words;
+}
+
 // For data that is read once, and should not push anything out of L2. Addresses and sizes are multiples
 // of 16.
 __device__ inline void stream_bulk(void* to, const void* from, uint32_t bytes, Barrier& barrier) {
@@ -163,6 +177,8 @@ __device__ inline void stream_bulk(void* to, const void* from, uint32_t bytes, B
       "l"(from), "r"(bytes), "r"(barrier.address())
       : "memory");
 }
+
+__device__ inline void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // The box at (row, col) of a tensor map; see tensor_map.h.
 __device__ inline void copy_box(void* to, const void* map, int row, int col, Barrier& barrier) {
@@ -180,6 +196,16 @@ __device__ inline void stream_box(void* to, const void* map, int row, int col, B
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
       "[%1, {%2, %3}], [%4], policy;}" ::"r"(shared_address(to)),
       "l"(map), "r"(col), "r"(row), "r"(barrier.address())
+      : "memory");
+}
+
+// The same, from one of a map's pages.
+__device__ inline void stream_box(void* to, const void* map, int page, int row, int col, Barrier& barrier) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n\t"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4}], [%5], policy;}" ::"r"(shared_address(to)),
+      "l"(map), "r"(col), "r"(row), "r"(page), "r"(barrier.address())
       : "memory");
 }
 

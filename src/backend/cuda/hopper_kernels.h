@@ -13,7 +13,9 @@ bool try_streamed_linear(const Queue& queue, const ops::LinearArgs& args);
 bool try_thin_linear(const Queue& queue, const ops::LinearArgs& args);
 bool try_cluster_norm(const Queue& queue, const NormParams& params);
 
-// `progress` is device memory that starts as zeros and is this kernel's alone.
+// `exchange` and `progress` are device memory that starts as zeros and is that kernel's alone.
+constexpr size_t kTokenExpertsExchangeBytes = size_t{25} << 10;
+bool try_token_experts(const Queue& queue, const ops::ExpertsArgs& args, std::byte* exchange);
 constexpr size_t kStreamedExpertsProgressBytes = size_t{8} << 10;
 std::optional<ChoiceOutputs> try_streamed_experts(const Queue& queue, const ops::ExpertsArgs& args,
                                                   std::byte* progress);

@@ -48,28 +48,12 @@ class SegmentTable {
   // At its end, which need not be allocated.
   static size_t unused_bytes(int choices) { return (kMostChoices - choices) * sizeof(uint16_t); }
 
-  // For the whole block, with a clear workspace.
-  __device__ void build(const ops::ExpertsArgs& args, Workspace& workspace) {
-    if (args.in.rows > 1) {
-      sort(args, workspace);
-    } else if (thread_id() < args.top_k) {
-      const int expert = args.choices[thread_id()].expert;
-      entries_[thread_id()] = {max(expert, 0), thread_id(), 1};
-      choices_[thread_id()] = thread_id();
-      if (thread_id() == 0) size_ = expert == ops::kNoExpert ? 0 : args.top_k;
-    }
-    __syncthreads();
-  }
-
   __device__ int size() const { return size_; }
   __device__ Entry operator[](int index) const { return entries_[index]; }
   __device__ int choice(Entry segment, int index) const { return choices_[segment.first() + index]; }
 
- private:
-  static constexpr int kThreadChoices = ceil_div(kMostChoices, kThreads);
-  static constexpr int kThreadExperts = ceil_div(ops::kMaxExperts, kThreads);
-
-  __device__ void sort(const ops::ExpertsArgs& args, Workspace& workspace) {
+  // For the whole block, with a clear workspace.
+  __device__ void build(const ops::ExpertsArgs& args, Workspace& workspace) {
     const int choices = static_cast<int>(args.in.rows) * args.top_k;
     int experts[kThreadChoices];
     int arrivals[kThreadChoices];
@@ -103,7 +87,12 @@ class SegmentTable {
         place += workspace.unordered[(run >> 16) + other] < own ? 1 : 0;
       choices_[place] = own & 0xffff;
     }
+    __syncthreads();
   }
+
+ private:
+  static constexpr int kThreadChoices = ceil_div(kMostChoices, kThreads);
+  static constexpr int kThreadExperts = ceil_div(ops::kMaxExperts, kThreads);
 
   // Makes the segments, and returns the number of their choices.
   __device__ int lay_out(Workspace& workspace) {

@@ -20,6 +20,14 @@ __device__ void hide_keys(Sums (&scores)[kStrips], const int (&visible)[2]) {
 }
 
 template <int kStrips>
+__device__ void hide_first_keys(Sums (&scores)[kStrips], int count) {
+#pragma unroll
+  for (int i = 0; i < 4 * kStrips; ++i) {
+    if (i / 4 * kStripRows + i % 2 < count - sum_col(0)) scores[i / 4].values[i % 4] = -INFINITY;
+  }
+}
+
+template <int kStrips>
 __device__ void scale_rows(Sums (&sums)[kStrips], const float (&scales)[2]) {
 #pragma unroll
   for (int i = 0; i < 4 * kStrips; ++i) sums[i / 4].values[i % 4] *= scales[i % 4 / 2];

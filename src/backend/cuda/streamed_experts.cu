@@ -17,16 +17,11 @@
 namespace causeway::gpu::hopper {
 namespace {
 
-constexpr int kMultipliers = 16;
 constexpr int kHelpers = 2;
 constexpr int kThreads = (kMultipliers + kHelpers + 1) * kLanes;
 
-constexpr int kGateUpSteps = 7;  // of one warp in a round
-constexpr int kDownSteps = 6;
-constexpr int kWidth = kMultipliers * kGateUpSteps * kTileDepth;
-constexpr int kDownDepth = kDownSteps * kTileDepth;
-constexpr int kDownTasks = kWidth / kPanelRows / kMultipliers;  // of a segment
-constexpr int kHiddenPadding = 32;                              // spreads a strip's rows over the banks
+constexpr int kDownTasks = kExpertWidth / kPanelRows / kMultipliers;  // of a segment
+constexpr int kHiddenPadding = 32;                                    // spreads a strip's rows over the banks
 constexpr int kMostInner = 960;
 
 using Table = SegmentTable<kThreads>;
@@ -45,7 +40,7 @@ struct Params {
   Bf16* outputs;  // [choices, width]
   Progress* progress;
   int task_panels;  // of gate-up
-
+  unsigned rounds_in_flight;
   __device__ int gate_up_panels() const { return args.weights.inner / kTileRows; }
   __device__ int hidden_stride() const { return args.weights.inner + kHiddenPadding; }
 };
@@ -105,6 +100,8 @@ __device__ void copy_weights(const Params& params, Shared& shared) {
     // So that every block has its first round before any has its second.
     if (round < std::size(shared.weights))
       pace.wait_after(round * sizeof(shared.weights[0]), [] { return false; });
+    if (round >= params.rounds_in_flight)
+      shared.weight_turns.wait_until_full(round - params.rounds_in_flight);
     auto& stage = shared.weights[shared.weight_turns.wait_until_empty(round)];
     if (lane_id() == 0)
       shared.weight_turns.filling(round).arrive_expecting(kMultipliers * steps * sizeof(Mxfp4Step));
@@ -132,7 +129,7 @@ __device__ void copy_weights(const Params& params, Shared& shared) {
         stream_bulk(stage[lane_id()], from + (task.panel + lane_id()) * down_steps + i * kDownSteps,
                     kDownSteps * sizeof(Mxfp4Step), filling);
       } else if (!is_down && lane_id() == 0) {
-        stream_bulk(stage, from + (task.panel + i) * (kWidth / kTileDepth), sizeof(stage), filling);
+        stream_bulk(stage, from + (task.panel + i) * (kExpertWidth / kTileDepth), sizeof(stage), filling);
       }
       if (turn > 0 && i == rounds - 1 && lane_id() == 0) ticket = atomicAdd(&params.progress->tickets, 1);
     }
@@ -172,7 +169,7 @@ __device__ void store_outputs(const Params& params, const Table& table, const Ta
                               const Sums (&sums)[kPanelTiles]) {
   const int index = task.is_paired ? strip_part() % kPairChoices : strip_row();
   const bool stores = index < task.segment.count();
-  Bf16* out = params.outputs + table.choice(task.segment, stores ? index : 0) * kWidth +
+  Bf16* out = params.outputs + table.choice(task.segment, stores ? index : 0) * kExpertWidth +
               (task.panel + warp_id()) * kPanelRows;
   if (task.is_paired) {
 #pragma unroll
@@ -344,21 +341,23 @@ std::optional<ChoiceOutputs> try_streamed_experts(const Queue& queue, const ops:
   const int choices = static_cast<int>(args.in.rows) * args.top_k;
   // Its blocks wait for each other, so it needs the whole device. With more choices than a strip for each
   // expert, most would be unpacked twice.
-  if (!weights.is_mxfp4() || weights.width != kWidth || weights.inner % kDownDepth != 0 ||
-      weights.inner > kMostInner || !queue.launch_early || !Table::holds(choices, weights.count) ||
-      choices > std::max(weights.count * kStripRows, 256)) {
+  if (!has_whole_rounds(weights) || weights.inner > kMostInner || !queue.launch_early ||
+      !Table::holds(choices, weights.count) || choices > std::max(weights.count * kStripRows, 256)) {
     return std::nullopt;
   }
   queue.log->note("experts mxfp4", {weights.count, weights.width, weights.inner}, args.in.rows,
                   "hopper stream");
   Scratch scratch = queue.scratch;
-  const Params params{args, scratch.take<Bf16>(int64_t{choices} * weights.inner),
-                      scratch.take<Bf16>(int64_t{choices} * kWidth), reinterpret_cast<Progress*>(progress),
-                      choices <= 128 ? 3 : 6};
+  const Params params{args,
+                      scratch.take<Bf16>(int64_t{choices} * weights.inner),
+                      scratch.take<Bf16>(int64_t{choices} * kExpertWidth),
+                      reinterpret_cast<Progress*>(progress),
+                      choices <= 128 ? 3 : 6,
+                      choices <= 512 ? 2U : 3U};
   queue.launch(streamed_experts_kernel,
                {dim3(queue.multiprocessors), kThreads, sizeof(Shared) - Table::unused_bytes(choices)},
                params);
-  return ChoiceOutputs{args.choices, args.top_k, nullptr, params.outputs, kWidth};
+  return ChoiceOutputs{args.choices, args.top_k, nullptr, params.outputs, kExpertWidth};
 }
 
 }  // namespace causeway::gpu::hopper

@@ -8,7 +8,6 @@
 //           of a step, and starting the next kernel earlier or later gained nothing.
 #include <algorithm>
 
-#include "backend/cuda/cluster_launch.h"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
 #include "backend/cuda/pace.cuh"
@@ -213,7 +212,8 @@ __global__ void __maxnreg__(kStrips == 1 ? 64 : 96)
 bool try_streamed_linear(const Queue& queue, const ops::LinearArgs& args) {
   const ops::Weight& weight = args.weight;
   const int64_t tokens = args.in.rows;
-  if (tokens > 2 * kStripRows) return false;
+  // With two strips and little depth, the thin kernel is faster.
+  if (tokens > (weight.cols > kMostWholeDepth ? 2 : 1) * kStripRows) return false;
   queue.log->note("linear", {weight.rows, weight.cols}, tokens, "hopper stream");
   const auto rows_with = [&](int parts) { return rows_of_cluster(queue, weight.rows, parts, kMostRows); };
   // Few rows would make small buffers, and read as much of the input as of the weights.
@@ -221,17 +221,19 @@ bool try_streamed_linear(const Queue& queue, const ops::LinearArgs& args) {
   const int rows = rows_with(parts);
   const Params params{map_boxes({weight.data, weight.dtype, weight.rows, weight.cols, weight.cols}, rows),
                       args, rows, parts};
-  const auto warps = static_cast<int>(std::min<int64_t>(
-      {kBufferBytes / params.buffer_bytes(), tokens <= kStripRows ? kMostWarps : kMostWarps * 3 / 4,
-       ceil_div(weight.cols, kTurnDepth * parts)}));
+  const int64_t turns = ceil_div(weight.cols, kTurnDepth * parts);
+  int most_warps = tokens <= kStripRows ? kMostWarps : kMostWarps * 3 / 4;
+  if (tokens == 1 && turns > 2 * kMostWarps) most_warps = 7;  // they keep memory busy, with shorter queues
+  const auto warps =
+      static_cast<int>(std::min<int64_t>({kBufferBytes / params.buffer_bytes(), most_warps, turns}));
   size_t shared_bytes =
       sizeof(Barriers) + warps * params.buffer_bytes() + (parts - 1) * tokens * rows * sizeof(float);
   // Unless the product is tiny, a block claims enough to have its multiprocessor to itself.
   constexpr int64_t kMostTinyWeights = int64_t{2} << 20;
   if (weight.rows * weight.cols > kMostTinyWeights)
     shared_bytes = std::max(shared_bytes, queue.shared_bytes_limit / 2 + 1024);
-  launch_clusters(queue, tokens <= kStripRows ? streamed_linear_kernel<1> : streamed_linear_kernel<2>,
-                  {dim3(ceil_div(weight.rows, rows) * parts), warps * kLanes, shared_bytes}, parts, params);
+  queue.launch(tokens <= kStripRows ? streamed_linear_kernel<1> : streamed_linear_kernel<2>,
+               {dim3(ceil_div(weight.rows, rows) * parts), warps * kLanes, shared_bytes, parts}, params);
   return true;
 }
 

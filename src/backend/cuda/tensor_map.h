@@ -10,4 +10,7 @@ namespace causeway::gpu::hopper {
 // zeros past its edges.
 CUtensorMap map_boxes(const Matrix& matrix, int box_rows);
 
+// The same for matrices like `first` that start `page_bytes` apart. A box is as tall as one of them.
+CUtensorMap map_pages(const Matrix& first, int64_t page_bytes);
+
 }  // namespace causeway::gpu::hopper

@@ -6,7 +6,6 @@
 // Tried:    on an H200, clusters of four lost 1% of a step at 64 tokens. At 128, cuBLASLt wins 5% of a step.
 #include <algorithm>
 
-#include "backend/cuda/cluster_launch.h"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/hopper_kernels.h"
 #include "backend/cuda/pace.cuh"
@@ -115,7 +114,7 @@ class Block {
     if (copies) copy_first_weights();
     if (params_.parts > 1) await_cluster();
     if (copies) return copy_later_boxes();
-    if (thread_id() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&params_.inputs));
+    if (thread_id() == 0) prefetch_map(&params_.inputs);
     await_inputs();
     if (thread_id() == 0) barriers_.has_inputs.arrive();
     if (thread_id() < min(params_.stages, boxes_)) copy_inputs(thread_id(), thread_id());
@@ -255,9 +254,9 @@ void launch(const Queue& queue, const ops::LinearArgs& args) {
                       parts,
                       stages};
   const size_t shared_bytes = sizeof(Barriers) + stages * stage_bytes + end_bytes;
-  launch_clusters(queue, thin_linear_kernel<kTokens>,
-                  {dim3(blocks), ceil_div(rows, kGroupRows) * kGroupThreads + kLanes, shared_bytes}, parts,
-                  params);
+  queue.launch(thin_linear_kernel<kTokens>,
+               {dim3(blocks), ceil_div(rows, kGroupRows) * kGroupThreads + kLanes, shared_bytes, parts},
+               params);
 }
 
 }  // namespace

@@ -28,12 +28,11 @@ class CudaKernels : public TunedKernels {
     return true;
   }
 
+  bool prefers_shared(const ops::Batch& /*batch*/) const override { return false; }
   bool norm(const Queue& /*queue*/, const NormParams& /*params*/) override { return false; }
-  std::optional<ChoiceOutputs> multiply_experts(const Queue& /*queue*/,
-                                                const ops::ExpertsArgs& /*args*/) override {
-    return std::nullopt;
+  std::optional<ChoiceOutputs> multiply_experts(const Queue& queue, const ops::ExpertsArgs& args) override {
+    return gpu::multiply_experts(queue, args);
   }
-  bool experts(const Queue& /*queue*/, const ops::ExpertsArgs& /*args*/) override { return false; }
   bool mla(const Queue& /*queue*/, const ops::MlaArgs& /*args*/) override { return false; }
   bool mla_partial(const Queue& /*queue*/, const ops::MlaPartialArgs& /*args*/) override { return false; }
 
@@ -44,14 +43,19 @@ class CudaKernels : public TunedKernels {
   Blas blas_;
 };
 
+ops::Buffer allocate_zeros(size_t bytes) {
+  ops::Buffer buffer = allocate_device(static_cast<int64_t>(bytes));
+  check(cudaMemset(buffer.get(), 0, bytes), "starting");
+  check(cudaStreamSynchronize(nullptr), "starting");
+  return buffer;
+}
+
 class HopperKernels final : public CudaKernels {
  public:
-  HopperKernels() : progress_(allocate_device(hopper::kStreamedExpertsProgressBytes)) {
-    check(cudaMemset(progress_.get(), 0, hopper::kStreamedExpertsProgressBytes), "starting");
-    check(cudaStreamSynchronize(nullptr), "starting");
-  }
-
   std::string description() const override { return "Hopper's own, and " + Blas::version(); }
+  bool prefers_shared(const ops::Batch& batch) const override {
+    return batch.num_tokens <= ops::kVerifyTokens;
+  }
 
   int64_t scratch_bytes(const ops::WorkLimits& limits) const override {
     return std::max(hopper::grouped_experts_scratch_bytes(limits),
@@ -68,13 +72,12 @@ class HopperKernels final : public CudaKernels {
   }
 
   std::optional<ChoiceOutputs> multiply_experts(const Queue& queue, const ops::ExpertsArgs& args) override {
-    return hopper::try_streamed_experts(queue, args, progress_.get());
-  }
-
-  bool experts(const Queue& queue, const ops::ExpertsArgs& args) override {
+    if (hopper::try_token_experts(queue, args, exchange_.get())) return std::nullopt;
+    if (const auto outputs = hopper::try_streamed_experts(queue, args, progress_.get())) return outputs;
     // With few tokens for each expert, the portable kernels stream their weights faster.
-    return args.in.rows * args.top_k > int64_t{args.weights.count} * kFewestGrouped &&
-           hopper::try_grouped_experts(queue, args);
+    const bool is_crowded = args.in.rows * args.top_k > int64_t{args.weights.count} * kFewestGrouped;
+    if (is_crowded && hopper::try_grouped_experts(queue, args)) return std::nullopt;
+    return CudaKernels::multiply_experts(queue, args);
   }
 
   bool mla(const Queue& queue, const ops::MlaArgs& args) override {
@@ -103,7 +106,8 @@ class HopperKernels final : public CudaKernels {
   static constexpr int kFewestGrouped = 5;
   static constexpr TunedAttention kAbsorbed{"hopper absorbed", hopper::absorbed_mla};
 
-  ops::Buffer progress_;
+  ops::Buffer exchange_ = allocate_zeros(hopper::kTokenExpertsExchangeBytes);
+  ops::Buffer progress_ = allocate_zeros(hopper::kStreamedExpertsProgressBytes);
 };
 
 }  // namespace

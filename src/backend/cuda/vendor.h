@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "backend/gpu/launch_mode.h"
+
 // The two runtimes differ mostly by prefix: CAUSEWAY_GPU(Malloc) is cudaMalloc or hipMalloc.
 #define CAUSEWAY_GPU(name) cuda##name
 
@@ -35,11 +37,19 @@ const void* kernel_address(void (*kernel)(Params)) {
 inline bool can_launch_early(const cudaFuncAttributes& kernel) { return kernel.ptxVersion >= 90; }
 
 inline cudaError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes,
-                                 cudaStream_t stream, bool early, void** arguments) {
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, &attribute, early ? 1U : 0U};
+                                 cudaStream_t stream, const LaunchMode& mode, void** arguments) {
+  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchConfig_t config{grid, block, shared_bytes, stream, attributes, 0};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (mode.is_early)
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (mode.prefers_shared)
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  if (mode.cluster_blocks > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {mode.cluster_blocks, 1, 1};
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 

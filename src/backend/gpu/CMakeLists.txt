@@ -1,7 +1,7 @@
 set(kernels
     begin_step.cu blocks.cu draft.cu elementwise.cu expert_layout.cu expert_work.cu experts.cu
     grouped_attention.cu head_products.cu kda_chunked.cu
-    kda_prepare.cu kda_recurrent.cu linear.cu mla.cu norm.cu peer_kernels.cu route.cu sample.cu survey.cu verify.cu)
+    kda_prepare.cu kda_recurrent.cu kda_verify.cu linear.cu mla.cu norm.cu peer_kernels.cu route.cu sample.cu survey.cu verify.cu)
 set(host_code
     collectives.cpp gpu_backend.cpp library_link.cpp link_trial.cpp peer_link.cpp queue.cpp resources.cpp
     uploader.cpp ../${CAUSEWAY_GPU}/tuned.cpp)
@@ -15,7 +15,7 @@ if(CAUSEWAY_GPU STREQUAL "cuda")
   # Hopper's kernels are built for it alone, whatever the other targets are.
   add_library(causeway_hopper OBJECT
               ../cuda/absorbed_mla.cu ../cuda/cluster_norm.cu ../cuda/expanded_mla.cu ../cuda/grouped_experts.cu
-              ../cuda/streamed_experts.cu ../cuda/streamed_linear.cu ../cuda/thin_linear.cu)
+              ../cuda/streamed_experts.cu ../cuda/streamed_linear.cu ../cuda/thin_linear.cu ../cuda/token_experts.cu)
   set_target_properties(causeway_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_options(causeway_hopper PRIVATE --expt-relaxed-constexpr -Xptxas=-warn-spills)
   target_link_libraries(causeway_hopper PRIVATE causeway_ops)

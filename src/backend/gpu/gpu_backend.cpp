@@ -236,7 +236,10 @@ class GpuBackend final : public ops::Backend {
     if (args.bank_running) queue_.settle();
   }
 
-  void begin_step(const ops::BeginStepArgs& args) override { gpu::begin_step(queue_, args); }
+  void begin_step(const ops::BeginStepArgs& args) override {
+    queue_.small_launches_prefer_shared = tuned_ && tuned_->prefers_shared(args.batch);
+    gpu::begin_step(queue_, args);
+  }
   void embed(const ops::EmbedArgs& args) override { gpu::embed(queue_, args); }
   void copy(const ops::CopyArgs& args) override { gpu::copy(queue_, args); }
   void activate(const ops::ActivateArgs& args) override { gpu::activate(queue_, args); }
@@ -273,9 +276,7 @@ class GpuBackend final : public ops::Backend {
  private:
   // Returns nothing if the weighted sum is done too.
   std::optional<ChoiceOutputs> multiply_experts(const ops::ExpertsArgs& args) {
-    if (const auto outputs = tuned_ ? tuned_->multiply_experts(queue_, args) : std::nullopt) return outputs;
-    if (tuned_ && tuned_->experts(queue_, args)) return std::nullopt;
-    return gpu::multiply_experts(queue_, args);
+    return tuned_ ? tuned_->multiply_experts(queue_, args) : gpu::multiply_experts(queue_, args);
   }
 
   void norm(const NormParams& params) {

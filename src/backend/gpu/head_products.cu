@@ -79,19 +79,27 @@ __global__ void __launch_bounds__(kThreads) head_product_kernel(const Params par
   const auto gate_of = [&](int group, int i) {
     return params.gate.row<Bf16>(min(first_token(group) + own_index(i), last)) + out_col;
   };
-  const auto multiply_group = [&](int group) {
-    Strip gates[kOwnResults] = {};
+  Strip gates[kOwnResults] = {};
+  const auto load_gates = [&](int group) {
 #pragma unroll
     for (int i = 0; i < kOwnResults && !params.gate.empty(); ++i) gates[i] = load_packed(gate_of(group, i));
+  };
+  const auto multiply_group = [&](int group) {
     Sums sums[kTiles][kStrips] = {};
+    Sums odd_sums[kTiles][kStrips] = {};  // of a deep product, whose steps would each wait for the last
 #pragma unroll
     for (int i = 0; i < kSteps * kStrips; ++i) {
       const int step = i / kStrips;
       const Strip input = load_strip(
           inputs[group % kCopyStages] + i % kStrips * kStripRows * kStride + step * kTileDepth, kStride);
 #pragma unroll
-      for (int t = 0; t < kTiles; ++t) multiply_add(sums[t][i % kStrips], weights[t][step], input);
+      for (int t = 0; t < kTiles; ++t)
+        multiply_add((kSteps > 4 && step % 2 == 1 ? odd_sums : sums)[t][i % kStrips], weights[t][step],
+                     input);
     }
+#pragma unroll
+    for (int i = 0; i < kTiles * kStrips && kSteps > 4; ++i)
+      add(sums[i / kStrips][i % kStrips], odd_sums[i / kStrips][i % kStrips]);
     for_each_sum(
         sums, [&](int row, int index, float sum) { results[index * kResultStride + warp_row + row] = sum; });
     __syncthreads();
@@ -104,7 +112,9 @@ __global__ void __launch_bounds__(kThreads) head_product_kernel(const Params par
       if (const int token = first_token(group) + own_index(i); token <= last)
         store_vector(params.out.row<Bf16>(token) + out_col, values);
     }
+    load_gates(group + 1);
   };
+  load_gates(0);
   const int groups = ceil_div(last + 1 - first_token(0), static_cast<int>(gridDim.y) * kGroupTokens);
   for_each_stage(groups, copy_group, multiply_group);
 }

@@ -1,4 +1,4 @@
-// What KDA's recurrent and chunked kernels share: one head's inputs, a channel at a time.
+// What all KDA's kernels share: one head's inputs, a channel at a time.
 #pragma once
 
 #include "backend/gpu/queue.h"
@@ -24,6 +24,11 @@ struct Convolution {
   float4 taps;
   float history[kKdaHistory];  // oldest first
 
+  __device__ void resume(const ops::KdaHeadState& state, int part, int channel) {
+#pragma unroll
+    for (int i = 0; i < kKdaHistory; ++i) history[i] = state.history[part][i][channel];
+  }
+
   __device__ float advance(float input) {
     const float sum = taps.x * history[0] + taps.y * history[1] + taps.z * history[2] + taps.w * input;
     history[0] = history[1];
@@ -43,8 +48,8 @@ __device__ inline float kda_log_decay(const ops::KdaArgs& args, float rate, floa
   return -rate * (fmaxf(biased_logit, 0) + log1pf(__expf(-fabsf(biased_logit))));
 }
 
-// The batch's single and verify rows. With a decay_input it forms the decay's logits itself.
-void kda_recurrent(const Queue& queue, const ops::KdaArgs& args);
+// The batch's verify rows. With a decay_input it forms the decay's logits itself.
+void kda_verify(const Queue& queue, const ops::KdaArgs& args);
 // Its long rows.
 void kda_chunked(const Queue& queue, const ops::KdaArgs& args);
 

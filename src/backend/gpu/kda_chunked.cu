@@ -1,9 +1,8 @@
 // The serial half of chunked KDA; see kda_chunk.cuh.
 // Layout:   rows of S are independent, so a head is split into 8 blocks, which keeps a device busy at 12
-// heads. Half
-//           of a block's warps carry the state, and the other half take the outputs off that path. In each
-//           half a warp owns one strip of a chunk's tokens, and in the first an equal share of the state's
-//           keys.
+//           heads. Half of a block's warps carry the state, and the other half take the outputs off that
+//           path. In each half a warp owns one strip of a chunk's tokens, and in the first an equal share of
+//           the state's keys.
 // Floor:    the latency of one chunk's dependent products, so its operands are fetched well ahead.
 // Numerics: S is float32; the operands of the products are rounded to bfloat16.
 #include "backend/gpu/kda_chunk.cuh"

@@ -1,10 +1,9 @@
 // The parallel half of chunked KDA; see kda_chunk.cuh.
 // Layout:   a block for each chunk and head. A thread takes four channels of four tokens.
 // Numerics: D(i) / D(j) is factored about the chunk's middle, which makes <a, b> a matrix product. Neither
-// factor
-//           overflows while 16 tokens decay by less than e^80, as a decay floor of -5 ensures. A steeper
-//           chunk takes an exponential for each pair instead. The inverse is float32, and operands are
-//           bfloat16.
+//           factor overflows while 16 tokens decay by less than e^80, as a decay floor of -5 ensures. A
+//           steeper chunk takes an exponential for each pair instead. The inverse is float32, and operands
+//           are bfloat16.
 #include <numbers>
 
 #include "backend/gpu/kda_chunk.cuh"

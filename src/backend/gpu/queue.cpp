@@ -12,12 +12,6 @@ void check(CAUSEWAY_GPU(Error_t) status, const char* action) {
 
 void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* params) const {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
-  const bool early = prepare(kernel, shape);
-  check(launch_kernel(kernel, shape.grid, dim3(shape.threads), shape.shared_bytes, stream, early, &params),
-        "launching a kernel");
-}
-
-bool Queue::prepare(const void* kernel, const LaunchShape& shape) const {
   select_device();
   log->count_launch();
   constexpr size_t kSharedBytesWithoutAsking = size_t{16} << 10;  // leaves room for a kernel's static part
@@ -26,7 +20,12 @@ bool Queue::prepare(const void* kernel, const LaunchShape& shape) const {
                                          static_cast<int>(shape.shared_bytes)),
           "raising a kernel's shared memory");
   }
-  return !std::exchange(is_settling, false) && launch_early;
+  const bool is_small = int64_t{shape.grid.x} * shape.grid.y * shape.grid.z <= multiprocessors * 5 / 4;
+  const LaunchMode mode{.is_early = !std::exchange(is_settling, false) && launch_early,
+                        .prefers_shared = is_small && small_launches_prefer_shared,
+                        .cluster_blocks = static_cast<unsigned>(shape.cluster_blocks)};
+  check(launch_kernel(kernel, shape.grid, dim3(shape.threads), shape.shared_bytes, stream, mode, &params),
+        "launching a kernel");
 }
 
 void Queue::select_device() const { check(CAUSEWAY_GPU(SetDevice)(device), "starting"); }

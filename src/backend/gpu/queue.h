@@ -54,6 +54,7 @@ struct LaunchShape {
   dim3 grid;
   int threads = 0;
   size_t shared_bytes = 0;
+  int cluster_blocks = 1;  // each run of so many is a cluster, which only Hopper's kernels ask for
 };
 
 struct Queue {
@@ -62,7 +63,8 @@ struct Queue {
   int multiprocessors = 0;
   size_t shared_bytes_limit = 0;
   bool launch_early = false;
-  Scratch scratch{nullptr, 0};  // each op carves its own copy
+  bool small_launches_prefer_shared = false;  // see LaunchMode
+  Scratch scratch{nullptr, 0};                // each op carves its own copy
   ops::KernelLog* log = nullptr;
   mutable bool is_settling = false;
   mutable int first_settled_head = 0;  // of KDA's state, through all layers
@@ -80,8 +82,6 @@ struct Queue {
   }
 
   void launch_untyped(const void* kernel, const LaunchShape& shape, void* params) const;
-  // For one launch by other means. Returns whether the kernel may start early.
-  bool prepare(const void* kernel, const LaunchShape& shape) const;
   void synchronise() const;
   // Each thread has its own current device, and a back end may pass from one thread to another.
   void select_device() const;

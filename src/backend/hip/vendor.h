@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "backend/gpu/launch_mode.h"
+
 // The two runtimes differ mostly by prefix: CAUSEWAY_GPU(Malloc) is cudaMalloc or hipMalloc.
 #define CAUSEWAY_GPU(name) hip##name
 
@@ -36,7 +38,7 @@ const void* kernel_address(void (*kernel)(Params)) {
 inline bool can_launch_early(const hipFuncAttributes& /*kernel*/) { return false; }
 
 inline hipError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes,
-                                hipStream_t stream, bool /*early*/, void** arguments) {
+                                hipStream_t stream, const LaunchMode& /*mode*/, void** arguments) {
   return hipLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
