@@ -90,6 +90,29 @@ __device__ Task decode_task(const Params& params, const Table& table, int number
   return task_of(Task::kDown, number / kDownTasks, number % kDownTasks * kMultipliers);
 }
 
+// Memory would idle while the choices are grouped, so each block asks L2 for a piece of one choice's expert.
+class Prefetch {
+ public:
+  __device__ explicit Prefetch(const ops::ExpertsArgs& args) {
+    const auto choices = static_cast<unsigned>(args.in.rows * args.top_k);
+    choice_ = args.choices + blockIdx.x % choices;
+    first_ = static_cast<int>(blockIdx.x / choices) * kSteps;
+  }
+
+  __device__ void start(const ops::ExpertWeights& weights) const {
+    const int gate_up_steps = weights.inner / kTileRows * (kExpertWidth / kTileDepth);
+    if (choice_->expert == ops::kNoExpert || first_ + kSteps > gate_up_steps) return;
+    prefetch_span(first_step<Mxfp4Step>(weights, choice_->expert, false) + first_,
+                  kSteps * sizeof(Mxfp4Step));
+  }
+
+ private:
+  static constexpr int kSteps = 150;  // about 2 us of a multiprocessor's share of the bandwidth
+
+  const ops::ExpertChoice* choice_;
+  int first_;  // step
+};
+
 // A block's first two tasks are fixed, which spares the smallest steps a trip to the queue.
 __device__ void copy_weights(const Params& params, Shared& shared) {
   const ops::ExpertWeights& weights = params.args.weights;
@@ -318,7 +341,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   if (thread_id() < std::size(shared.zeros)) shared.zeros[thread_id()] = {};
   shared.workspace.clear();
+  const Prefetch prefetch(params.args);
   await_inputs();
+  if (thread_id() == kThreads - 1) prefetch.start(params.args.weights);
   shared.table.build(params.args, shared.workspace);
   if (warp_id() < kMultipliers) {
     multiply_tasks(params, shared);
