@@ -36,7 +36,6 @@ struct alignas(64) PreparedToken {
   float decayed_key[kDim];
   float decayed_query[kDim];
   float value[kDim];
-  float delta[kDim];
   float beta;
   float key_dot_query;
 };
@@ -110,14 +109,14 @@ void prepare(const ops::KdaArgs& args, int64_t token, int64_t head, ops::KdaHead
 }
 
 // S = S decay + delta k^T for kRowsTogether rows of the state.
-HWY_INLINE void update(const float* decays, const float* keys, const float* deltas, int64_t first,
+HWY_INLINE void update(const PreparedToken& token, const float (&deltas)[kRowsTogether], int64_t first,
                        ops::KdaHeadState& state) {
   Floats factors[kRowsTogether];
   HWY_UNROLL(4)
-  for (int row = 0; row < kRowsTogether; ++row) factors[row] = splat(deltas[first + row]);
+  for (int row = 0; row < kRowsTogether; ++row) factors[row] = splat(deltas[row]);
   for (int64_t channel = 0; channel < kDim; channel += kLanes) {
-    const Floats decay = load(decays + channel);
-    const Floats key = load(keys + channel);
+    const Floats decay = load(token.decay + channel);
+    const Floats key = load(token.key + channel);
     HWY_UNROLL(4)
     for (int row = 0; row < kRowsTogether; ++row) {
       float* values = state.matrix[first + row] + channel;
@@ -127,7 +126,7 @@ HWY_INLINE void update(const float* decays, const float* keys, const float* delt
 }
 
 // Takes kRowsTogether rows of the state, from `first`, through one token. A commit repeats exactly this.
-HWY_INLINE void advance(PreparedToken& token, int64_t first, ops::KdaHeadState& state, float* out) {
+HWY_INLINE void advance(const PreparedToken& token, int64_t first, ops::KdaHeadState& state, float* out) {
   Floats recalled[kRowsTogether];
   Floats answered[kRowsTogether];
   HWY_UNROLL(4)
@@ -141,13 +140,13 @@ HWY_INLINE void advance(PreparedToken& token, int64_t first, ops::KdaHeadState& 
     }
   }
 
+  float deltas[kRowsTogether];
   HWY_UNROLL(4)
   for (int row = 0; row < kRowsTogether; ++row) {
-    const float delta = token.beta * (token.value[first + row] - sum_of(recalled[row]));
-    out[first + row] = sum_of(answered[row]) + delta * token.key_dot_query;
-    token.delta[first + row] = delta;
+    deltas[row] = token.beta * (token.value[first + row] - sum_of(recalled[row]));
+    out[first + row] = sum_of(answered[row]) + deltas[row] * token.key_dot_query;
   }
-  update(token.decay, token.key, token.delta, first, state);
+  update(token, deltas, first, state);
 }
 
 void write_log(const ops::KdaArgs& args, const ops::Row& row, int32_t head, const Scratch& scratch) {

@@ -41,6 +41,7 @@ struct Params {
   Progress* progress;
   int task_panels;  // of gate-up
   unsigned rounds_in_flight;
+
   __device__ int gate_up_panels() const { return args.weights.inner / kTileRows; }
   __device__ int hidden_stride() const { return args.weights.inner + kHiddenPadding; }
 };
