@@ -3,7 +3,7 @@
 
 # Makes any report end its process. $1 is "stderr", or a path to which each process adds its id.
 set_sanitizer_options() {
-  local common="halt_on_error=1 log_path='$1' external_symbolizer_path='$PWD/.env/sanitize/bin/llvm-symbolizer'"
+  local common="halt_on_error=1 log_path='$1' external_symbolizer_path='$PWD/scripts/llvm-symbolizer.sh'"
   export ASAN_OPTIONS="$common check_initialization_order=1"
   export LSAN_OPTIONS="suppressions='$PWD/tests/support/leaks.supp' print_suppressions=0"
   export UBSAN_OPTIONS="$common print_stacktrace=1"
